@@ -1,0 +1,1 @@
+"""Reading published checkpoints and writing our own."""

@@ -1,0 +1,1 @@
+"""The vocabulary: array inputs, sites, edits, captures, outputs and metrics."""

@@ -1,0 +1,1 @@
+"""One file a family: config translation, tensor names and image layout."""

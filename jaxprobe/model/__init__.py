@@ -1,0 +1,1 @@
+"""Loading, applying and generating, and parity with PyTorch."""

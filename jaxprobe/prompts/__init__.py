@@ -1,0 +1,1 @@
+"""From text and pictures to token arrays, token groups and geometry."""
