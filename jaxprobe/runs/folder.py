@@ -1,0 +1,139 @@
+"""Claiming, resuming, finishing and opening a run folder."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import xarray as xr
+
+from jaxprobe.core.errors import InputError
+from jaxprobe.runs import arrays
+from jaxprobe.runs.manifest import differences, new_manifest, read_manifest, write_manifest
+from jaxprobe.runs.storage import Storage
+from jaxprobe.runs.tables import write_tables
+from jaxprobe.runs.views import View, write_views
+
+_ARRAYS = "arrays.safetensors"
+_CHUNKS = "chunks"
+_DIFFERENCES_SHOWN = 3
+
+
+class RunFolder:
+    """A folder that one run writes its chunks and its result to. Get one from `RunFolder.claim`."""
+
+    def __init__(self, storage: Storage, manifest: dict[str, Any]) -> None:
+        self._storage = storage
+        self._manifest = manifest
+
+    @classmethod
+    @contextmanager
+    def claim(
+        cls,
+        path: str | os.PathLike[str],
+        command: str,
+        identity: Mapping[str, Any],
+        info: Mapping[str, Any] | None = None,
+    ) -> Iterator[Self]:
+        """Create the folder or resume the run in it, as its only writer.
+
+        Args:
+            identity: All that determines the numbers, as JSON. A folder with results of another identity is refused.
+            info: Facts to record that do not bar a resume. A resumed run keeps those of its first start.
+        """
+        storage = Storage(path)
+        _resumable(storage, command, identity, partial=False)  # first, to leave no lock file in a foreign folder
+        with storage.exclusive():
+            manifest = _resumable(storage, command, identity, partial=False)
+            if manifest is None:
+                manifest = new_manifest(command, identity, info or {})
+                write_manifest(storage, manifest)
+            yield cls(storage, manifest)
+
+    @staticmethod
+    def check(path: str | os.PathLike[str], command: str, partial_identity: Mapping[str, Any]) -> None:
+        """Refuse early a folder that `claim` would refuse, going by the keys given. Writes nothing."""
+        _resumable(Storage(path), command, partial_identity, partial=True)
+
+    @property
+    def path(self) -> Path:
+        return self._storage.root
+
+    def remember(self, name: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
+        """The chunk `name`, computed and stored unless a whole one is there."""
+        stored = self._read(name)
+        if stored is not None:
+            return stored
+        self.save(name, compute())
+        return self.load(name)  # so that a first run goes on from just what a resumed one would
+
+    def has(self, name: str) -> bool:
+        """Whether the chunk is there and passes its checksum."""
+        return self._read(name) is not None
+
+    def load(self, name: str) -> xr.Dataset:
+        stored = self._read(name)
+        if stored is None:
+            raise InputError(f"Chunk {name!r} of {self.path} is missing or damaged. Repeat the command to compute it.")
+        return stored
+
+    def save(self, name: str, dataset: xr.Dataset) -> None:
+        self._storage.write(_chunk_file(name), arrays.encode(dataset))
+
+    def finish(self, dataset: xr.Dataset, views: Sequence[View] = ()) -> None:
+        """Write the result, its tables and its views, and then mark the run complete."""
+        self._storage.write(_ARRAYS, arrays.encode(dataset))
+        tables = write_tables(self._storage, dataset)
+        write_views(self._storage, views)
+        write_manifest(self._storage, self._manifest | {"complete": True, "tables": tables, "views": len(views)})
+
+    def _read(self, name: str) -> xr.Dataset | None:
+        return arrays.decode(self._storage.read(_chunk_file(name)))
+
+
+def open_run(path: str | os.PathLike[str]) -> xr.Dataset:
+    """The labelled arrays of a finished run, with its manifest in `attrs["manifest"]`."""
+    storage = Storage(path)
+    manifest = read_manifest(storage)
+    if manifest is None:
+        raise InputError(f"There is no run at {storage.root}. Give the folder that a command wrote with --out.")
+    repeat = f"Repeat its `jaxprobe {manifest['command']}` command"
+    if not manifest["complete"]:
+        raise InputError(f"The run in {storage.root} is not finished. {repeat} to resume it.")
+    dataset = arrays.decode(storage.read(_ARRAYS))
+    if dataset is None:
+        raise InputError(f"{storage.root / _ARRAYS} is missing or damaged. {repeat} to write it again.")
+    return dataset.assign_attrs(manifest=manifest)
+
+
+def _resumable(storage: Storage, command: str, identity: Mapping[str, Any], *, partial: bool) -> dict[str, Any] | None:
+    """The manifest of the run to resume, or None if the folder is free. Refuses any other folder."""
+    storage.check_writable()
+    if storage.is_empty():
+        return None
+    manifest = read_manifest(storage)
+    if manifest is None:
+        raise InputError(f"{storage.root} is not empty and is not a run folder. Choose a new or empty output folder.")
+    if not manifest["complete"] and storage.is_empty(_CHUNKS) and storage.read(_ARRAYS) is None:
+        return None
+    if manifest["command"] != command:
+        found = [f"the command was `{manifest['command']}` and is now `{command}`"]
+    else:
+        found = list(differences(manifest["identity"], json.loads(arrays.to_json(identity)), partial=partial))
+    if found:
+        more = f" (and {len(found) - _DIFFERENCES_SHOWN} more)" if len(found) > _DIFFERENCES_SHOWN else ""
+        raise InputError(
+            f"{storage.root} holds another run: {'; '.join(found[:_DIFFERENCES_SHOWN])}{more}. "
+            "Choose another output folder, or repeat the earlier settings to resume."
+        )
+    return manifest
+
+
+def _chunk_file(name: str) -> str:
+    # The digest keeps apart names that differ only in case or punctuation.
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:16]
+    return f"{_CHUNKS}/{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-{digest}.safetensors"

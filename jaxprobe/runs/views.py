@@ -1,0 +1,96 @@
+"""What the model saw for one example, kept so that the report needs neither the model nor the data."""
+
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+from PIL import Image
+
+from jaxprobe.core.errors import InputError
+from jaxprobe.runs import arrays
+from jaxprobe.runs.storage import Storage
+
+MAX_PICTURE_SIDE = 768
+MAX_OVERLAY_SIDE = 256
+
+
+@dataclass(frozen=True)
+class View:
+    """One example as the model got it.
+
+    Attributes:
+        tokens: The decoded pieces of the prompt, in order.
+        images: The user's pictures; stored at a bounded size.
+        processed: The tiles exactly as the model got them; stored losslessly.
+        overlays: Maps by title, of any resolution, that span the first picture; NaN where uncovered.
+            Titles that start with "attention" are non-negative, and the others are signed.
+    """
+
+    label: str
+    tokens: list[str] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
+    images: list[Image.Image] = field(default_factory=list)
+    processed: list[Image.Image] = field(default_factory=list)
+    overlays: dict[str, Float[np.ndarray, "height width"]] = field(default_factory=dict)
+
+
+def write_views(storage: Storage, views: Sequence[View]) -> None:
+    for index, view in enumerate(views):
+        for number, image in enumerate(view.images):
+            picture = image.convert("RGB")
+            picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE))
+            storage.write(f"views/{index}-image-{number}.png", image_bytes(picture))
+        for number, tile in enumerate(view.processed):
+            storage.write(f"views/{index}-processed-{number}.png", image_bytes(tile))
+        maps = {
+            str(number): ((f"y{number}", f"x{number}"), shrink(np.asarray(values, np.float32), MAX_OVERLAY_SIDE))
+            for number, values in enumerate(view.overlays.values())
+        }
+        storage.write(f"views/{index}-overlays.safetensors", arrays.encode(xr.Dataset(maps)))
+        text = {"label": view.label, "tokens": view.tokens, "answers": view.answers, "overlays": list(view.overlays)}
+        counts = {"images": len(view.images), "processed": len(view.processed)}
+        storage.write(f"views/{index}.json", arrays.to_json(text | counts).encode())
+
+
+def read_views(storage: Storage, count: int) -> list[View]:
+    try:
+        return [_read_view(storage, f"views/{index}") for index in range(count)]
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, SyntaxError) as error:
+        raise InputError(
+            f"Files in {storage.root / 'views'} are missing or damaged. Repeat the run's command to write them again."
+        ) from error
+
+
+def shrink(values: Float[np.ndarray, "height width"], side: int) -> Float[np.ndarray, "rows columns"]:
+    """Sample a map down to at most `side` cells a side. Nothing is blended, so each value stays a measured one."""
+    rows, columns = (((np.arange(min(n, side)) + 0.5) * n / min(n, side)).astype(int) for n in values.shape)
+    return values[np.ix_(rows, columns)]
+
+
+def image_bytes(image: Image.Image, format: str = "png") -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, quality=90)
+    return buffer.getvalue()
+
+
+def _read_view(storage: Storage, stem: str) -> View:
+    def images(kind: str, count: int) -> list[Image.Image]:
+        files = (storage.read(f"{stem}-{kind}-{number}.png") or b"" for number in range(count))
+        return [Image.open(io.BytesIO(data), formats=["PNG"]).copy() for data in files]
+
+    entry = json.loads(storage.read(f"{stem}.json") or b"")
+    maps = arrays.decode(storage.read(f"{stem}-overlays.safetensors")) or xr.Dataset()
+    return View(
+        label=entry["label"],
+        tokens=entry["tokens"],
+        answers=entry["answers"],
+        images=images("image", entry["images"]),
+        processed=images("processed", entry["processed"]),
+        overlays={title: maps[str(number)].values for number, title in enumerate(entry["overlays"])},
+    )
