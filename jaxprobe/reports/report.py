@@ -1,0 +1,139 @@
+"""The HTML report of a run folder, chosen from the shapes of its variables alone."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import xarray as xr
+
+from jaxprobe.reports.colours import Scale
+from jaxprobe.reports.heatmaps import heatmap, heatmap_png, strongest_cells
+from jaxprobe.reports.lines import line_plot
+from jaxprobe.reports.quantities import Quantity, caption, is_text, labels, printable, quantities, shorten, show
+from jaxprobe.reports.seen import seen
+from jaxprobe.runs.folder import open_run
+from jaxprobe.runs.storage import Storage
+from jaxprobe.runs.tables import file_name, long_form, variables_by_dims
+from jaxprobe.runs.views import read_views
+
+_MOST_PANELS = 12
+_MOST_SERIES = 8
+_MOST_TABLE_ROWS = 500
+_MOST_SETTINGS = 30  # entries of one list or dict in the manifest
+
+
+def write_report(path: str | os.PathLike[str]) -> Path:
+    """Draw `report.html`, and a PNG file of each heatmap, from a finished run folder. Returns the report's path."""
+    dataset = open_run(path)
+    manifest = dataset.attrs["manifest"]
+    storage = Storage(path)
+    key_figures, plotted, tabled, left_out = [], [], [], []
+    for quantity in quantities(dataset):
+        array = quantity.values
+        if array.ndim == 0:
+            key_figures.append(
+                (quantity.caption, [(name, text) for name, (text,) in quantity.fields().items() if text])
+            )
+        elif array.size == 0 or array.ndim > 3 or ("example" in array.dims and array.ndim > 1 and not is_text(array)):
+            left_out.append(quantity.name)
+        elif is_text(array) or array.dims == ("example",):
+            tabled += [array.name, *(companion.name for companion in quantity.companions.values())]
+        else:
+            plotted.append(quantity)
+    pictures: dict[str, bytes] = {}
+    page = _template().render(
+        command=printable(manifest["command"]),
+        notes=[printable(note) for note in dataset.attrs.get("notes", [])],
+        key_figures=key_figures,
+        sections=[_section(quantity, pictures) for quantity in plotted],
+        tables=list(_tables(dataset[tabled])),
+        views=[seen(view) for view in read_views(storage, manifest.get("views", 0))],
+        left_out=left_out,
+        files=[*manifest.get("tables", {}).get("files", []), *pictures],
+        settings=list(_settings(manifest["identity"])),
+        environment=list(_settings(manifest["info"])),
+    )
+    for name, picture in pictures.items():
+        storage.write(name, picture)
+    storage.write("report.html", page.encode(errors="backslashreplace"))
+    return storage.root / "report.html"
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxprobe.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["show"] = show
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # the default would sort the fields
+    return environment.get_template("report.html")
+
+
+def _section(quantity: Quantity, pictures: dict[str, bytes]) -> dict[str, Any]:
+    """The plots of one quantity. Adds the PNG file of each heatmap to `pictures`."""
+    array = quantity.values
+    scale = Scale.covering(array.values, quantity.signed)
+    panels = [("", quantity)]
+    if array.ndim == 3:
+        names = labels(array, array.dims[0])[:_MOST_PANELS]
+        panels = [(f"{printable(array.dims[0])} {name}", quantity.panel(index)) for index, name in enumerate(names)]
+    plots = []
+    for title, panel in panels:
+        if lines := _as_lines(panel):
+            plots.append(line_plot(lines) | {"title": title})
+            continue
+        plots.append(heatmap(panel, scale) | {"title": title, "strongest": strongest_cells(panel)})
+        name = file_name(f"{quantity.name}-{title}" if title else quantity.name, ".png", pictures)
+        pictures[name] = heatmap_png(panel, scale, f"{quantity.caption}: {title}" if title else quantity.caption)
+    significant = quantity.companions.get("significant")
+    return {
+        "caption": quantity.caption,
+        "plots": plots,
+        "panel_count": len(array) if array.ndim == 3 else 1,
+        "has_interval": quantity.has_interval,
+        "significant": 0 if significant is None else int(significant.sum()),
+        "cells": array.size,
+    }
+
+
+def _as_lines(quantity: Quantity) -> Quantity | None:
+    """The quantity as [x] or [series, x], if lines suit it better than a heatmap."""
+    if quantity.values.ndim == 1:
+        return quantity
+    if "text" not in quantity.companions:
+        for turned in (quantity, quantity.transposed()):
+            series, x = (turned.values[dim] for dim in turned.values.dims)
+            if is_text(series) and series.size <= _MOST_SERIES and not is_text(x):
+                return turned
+    return None
+
+
+def _tables(dataset: xr.Dataset) -> Iterator[dict[str, Any]]:
+    for dims, names in variables_by_dims(dataset).items():
+        columns = long_form(dataset[names], dims)
+        rows = itertools.islice(zip(*columns.values(), strict=True), _MOST_TABLE_ROWS)
+        yield {
+            "caption": f"By {' and '.join(map(printable, dims))}",
+            "columns": [caption(dataset[name]) for name in columns],
+            "rows": [[_table_cell(value) for value in row] for row in rows],
+            "row_count": dataset[names[0]].size,
+        }
+
+
+def _table_cell(value: Any) -> str:
+    return "\n".join(map(printable, value.split("\n"))) if isinstance(value, str) else show(value)
+
+
+def _settings(value: Any, where: str = "") -> Iterator[tuple[str, str]]:
+    """A nested record as flat rows. Long collections, such as image digests, are only counted."""
+    if isinstance(value, dict | list) and len(value) > _MOST_SETTINGS and where:
+        yield printable(where), f"{len(value)} entries, listed in manifest.json"
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _settings(inner, f"{where}.{key}" if where else key)
+    else:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        yield printable(where), shorten(printable(text), 600)
