@@ -1,1 +1,35 @@
-"""Look inside vision-language models."""
+"""Look inside vision-language models. The names below are the public API; they are imported on first use."""
+
+import importlib
+from typing import Any
+
+_MODULES = {
+    "core.errors": ("InputError",),
+    "core.edits": ("Edit", "affine", "block", "mask_heads", "project_out", "replace", "steer"),
+    "core.captures": ("Capture",),
+    "core.groups": ("Group",),
+    "core.metrics": ("Metric", "PerPrompt", "contrast", "flip", "kl", "logprob", "margin"),
+    "prompts.prompt": ("Prompt",),
+    "prompts.batching": ("batch",),
+    "checkpoints.converting": ("convert",),
+    "model.loading": ("load",),
+    "model.generation": ("generate",),
+    "runs.folder": ("open_run",),
+    "sweeps.clean": ("PrefixCache",),
+    "sweeps.sweep": ("sweep",),
+    "sweeps.heads": ("sweep_heads",),
+    "sweeps.patching": ("sweep_patch",),
+}
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'jaxprobe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxprobe.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

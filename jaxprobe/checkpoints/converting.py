@@ -1,0 +1,40 @@
+"""Converting a published checkpoint to our format."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jaxprobe.checkpoints.converted import is_converted, write_converted
+from jaxprobe.checkpoints.locating import ModelName, locate, weights_folder
+from jaxprobe.core.dtypes import as_dtype
+from jaxprobe.core.errors import InputError
+from jaxprobe.core.progress import progress_bar
+
+
+def convert(
+    model: ModelName, out: str | os.PathLike[str] | None = None, *, dtype: Any = None, progress: bool = False
+) -> Path:
+    """Write a self-contained checkpoint to `out`, by default `weights/<name>`. Without `dtype`, nothing is rounded."""
+    chosen = None if dtype is None else as_dtype(dtype)
+    if out is not None:
+        _check_free(Path(out))
+    checkpoint = locate(model, prefer_converted=False)
+    folder = weights_folder() / checkpoint.name.rpartition("/")[2] if out is None else Path(out)
+    _check_free(folder)
+    checkpoint.family.chat()  # a checkpoint without its tokenizer would convert, and never load
+    facts = {
+        "name": checkpoint.name,
+        "source": checkpoint.source,
+        "revision": checkpoint.revision,
+        "written_by": f"jaxprobe {version('jaxprobe')}",
+    }
+    with progress_bar("Converting", progress) as advance:
+        write_converted(folder, checkpoint.files, checkpoint.parameters, chosen, facts, advance)
+    return folder
+
+
+def _check_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        holds = "already holds a converted checkpoint" if is_converted(folder) else "exists and is not an empty folder"
+        raise InputError(f"{folder} {holds}. Remove it, or choose another folder.")

@@ -1,0 +1,50 @@
+"""Fetching checkpoints from the Hugging Face hub."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from jaxprobe.core.errors import InputError
+
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
+_ELSEWHERE = ("*/*", "consolidated*")  # exports and second copies of the weights
+
+
+def fetch(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    """The cache folder that holds the matching files. Without a network, a cached copy serves."""
+    with _explained(hub_id):
+        return Path(
+            huggingface_hub.snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(_ELSEWHERE)
+            )
+        )
+
+
+@contextmanager
+def _explained(hub_id: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise InputError(f"{hub_id!r} is neither a folder nor a hub id such as owner/name.") from error
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise InputError(_explain(hub_id, error)) from error
+
+
+def _explain(hub_id: str, error: Exception) -> str:
+    cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{hub_id} is gated. Accept its terms at huggingface.co/{hub_id}, then log in with `hf auth login`."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{hub_id} has no such revision. Check what follows the @."
+    if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+        return (
+            f"No model {hub_id} was found: it is not a folder, and the hub does not know it or keeps it private. "
+            "Check the name, or log in with `hf auth login`."
+        )
+    return (
+        f"Cannot reach the hub, and {hub_id} is not wholly in the cache. "
+        "Connect to the network, or give a folder written by `jaxprobe convert`."
+    )

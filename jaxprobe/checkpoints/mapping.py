@@ -1,0 +1,103 @@
+"""From published tensors to our parameters. Every tensor is accounted for before any is read."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from jaxprobe.checkpoints.published import Tensor
+from jaxprobe.core.errors import InputError
+from jaxprobe.families.family import Family
+from jaxprobe.families.tensors import Shape, Stored
+from jaxprobe.nn.decoder import Decoder
+from jaxprobe.nn.network import Network
+
+_ALIGNMENT = 64  # JAX on a CPU adopts a buffer with this alignment instead of copying it
+
+
+@dataclass(frozen=True)
+class Parameter:
+    shape: Shape
+    dtype: np.dtype  # as stored
+    read: Callable[[np.dtype], np.ndarray]
+
+
+def network_of(family: Family) -> Network:
+    return Network(Decoder(family.decoder), family.vision)
+
+
+def parameter_shapes(family: Family) -> dict[str, Shape]:
+    network = network_of(family)
+    pixels = None if family.vision is None else family.example_pixels()
+    variables = jax.eval_shape(lambda: network.init(jax.random.key(0), pixels, method="declare"))
+    return {path: leaf.shape for path, leaf in flatten_dict(variables["params"], sep="/").items()}
+
+
+def expected_tensors(family: Family) -> dict[str, Shape]:
+    """The name and shape of each published tensor that the family reads."""
+    table = family.table()
+    return {
+        name: stored_shape
+        for path, shape in parameter_shapes(family).items()
+        for name, stored_shape in _sources(table[path], shape).items()
+    }
+
+
+def check_names(family: Family, names: Collection[str], expected: Collection[str]) -> None:
+    dropped = re.compile("|".join(f"(?:{pattern})" for pattern in family.dropped()))
+    missing = [name for name in expected if name not in names]
+    unmapped = [name for name in names if name not in expected and not dropped.fullmatch(name)]
+    problems = [
+        f"{what} {', '.join(found[:3])}" + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+        for what, found in (("lacks the tensors", missing), ("has tensors that we cannot map:", unmapped))
+        if found
+    ]
+    if problems:
+        raise InputError(
+            f"This {family.name} checkpoint {'; and it '.join(problems)}. Its config.json may not be its own."
+        )
+
+
+def map_tensors(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Parameter]:
+    """`tensors` are keyed by canonical name."""
+    table, shapes = family.table(), parameter_shapes(family)
+    sources = {path: _sources(table[path], shape) for path, shape in shapes.items()}
+    expected = {name: shape for own in sources.values() for name, shape in own.items()}
+    check_names(family, tensors, expected)
+    for name, shape in expected.items():
+        if tensors[name].shape != shape:
+            raise InputError(f"The tensor {name} has shape {tensors[name].shape}, but config.json implies {shape}.")
+        if isinstance(tensors[name].dtype, str):
+            raise InputError(f"The tensor {name} is stored as {tensors[name].dtype}. Use an unquantized checkpoint.")
+    parameters = {}
+    for path, shape in shapes.items():
+        parts = [tensors[name] for name in sources[path]]
+        dtypes = {np.dtype(part.dtype) for part in parts} - {np.dtype(np.float64)}
+        dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+        parameters[path] = Parameter(shape, dtype, partial(_assemble, table[path], parts, shape))
+    return parameters
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -raw.ctypes.data % _ALIGNMENT
+    return raw[offset : offset + size].view(dtype).reshape(shape)
+
+
+def _sources(stored: Stored, shape: Shape) -> dict[str, Shape]:
+    if "{layer}" not in stored.name:
+        return {stored.name: shape if stored.shape is None else stored.shape}
+    return {stored.name.format(layer=layer): stored.shape or shape[1:] for layer in range(shape[0])}
+
+
+def _assemble(stored: Stored, parts: list[Tensor], shape: Shape, dtype: np.dtype) -> np.ndarray:
+    parameter = aligned_empty(shape, dtype)
+    for row, part in zip(parameter.reshape(len(parts), -1), parts, strict=True):
+        values = part.read()
+        row[:] = (values if stored.select is None else stored.select(values)).reshape(-1)
+    return parameter

@@ -1,0 +1,35 @@
+"""Arrays that may live on the host, on a device or inside a trace."""
+
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+if TYPE_CHECKING:
+    AnyArray = Any
+else:
+    AnyArray = jax.Array | np.ndarray
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> ModuleType:
+    """NumPy for host values, so that building thousands of edits dispatches nothing to a device."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def as_array(value: Any, dtype: Any = None) -> AnyArray:
+    return namespace(value).asarray(value, dtype)
+
+
+def pad_to(array: AnyArray, length: int, axis: int = 0, fill: Any = 0) -> AnyArray:
+    """The array padded at the end, or cut, to `length` along `axis`."""
+    axis %= array.ndim
+    if array.shape[axis] >= length:
+        return array[(slice(None),) * axis + (slice(length),)]
+    widths = [(0, length - size if index == axis else 0) for index, size in enumerate(array.shape)]
+    return namespace(array).pad(array, widths, constant_values=fill)

@@ -1,0 +1,74 @@
+"""Captures: what to read from a forward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from flax import struct
+from jaxtyping import Int
+
+from jaxprobe.core.arrays import AnyArray
+from jaxprobe.core.errors import InputError, unknown
+from jaxprobe.core.groups import Group, check_group
+from jaxprobe.core.indices import Indices, as_indices
+from jaxprobe.core.sites import HEAD_SITES, SITES
+
+LOGITS = "logits"
+
+
+class Probe(struct.PyTreeNode):
+    """The part of one site that is read. None stands for all layers, heads or positions."""
+
+    site: str = struct.field(pytree_node=False)
+    layers: Int[AnyArray, " layer"] | None = None
+    heads: Int[AnyArray, " head"] | None = None
+    at: Group | None = None
+    positions: Int[AnyArray, "*batch slot"] | None = None
+
+
+@jax.tree_util.register_pytree_node_class
+class Capture:
+    """Sites to read, each with a token group, or True for every position: `Capture(pattern=prompt.last, z=True)`.
+
+    `logits` is accepted beside the sites. `layers` and `heads` narrow every site; results list them in that order.
+    """
+
+    probes: tuple[Probe, ...]
+
+    def __init__(self, *, layers: Indices = None, heads: Indices = None, **sites: Group | bool) -> None:
+        layers, heads = as_indices(layers, "layers"), as_indices(heads, "heads")
+        self.probes = tuple(_probe(site, at, layers, heads) for site, at in sites.items() if at is not False)
+        if heads is not None and not any(probe.site in HEAD_SITES for probe in self.probes):
+            raise InputError(f"`heads` needs a site that has heads: {', '.join(HEAD_SITES)}.")
+
+    def __or__(self, other: Capture) -> Capture:
+        """Both captures, for sites that need different layers or heads."""
+        if twice := {probe.site for probe in self.probes} & {probe.site for probe in other.probes}:
+            raise InputError(f"Both captures read {', '.join(sorted(twice))}. Name each site once.")
+        return Capture.tree_unflatten(None, self.probes + other.probes)
+
+    def tree_flatten(self) -> tuple[tuple[Probe, ...], None]:
+        return self.probes, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, probes: Any) -> Capture:
+        capture = cls()
+        capture.probes = tuple(probes)
+        return capture
+
+
+def as_probes(capture: Capture | None) -> tuple[Probe, ...]:
+    if capture is not None and not isinstance(capture, Capture):
+        raise InputError(f"`capture` takes a jp.Capture, not {type(capture).__name__}.")
+    return () if capture is None else capture.probes
+
+
+def _probe(site: str, at: Group | bool, layers: AnyArray | None, heads: AnyArray | None) -> Probe:
+    if site not in (*SITES, LOGITS):
+        raise unknown("site", site, (*SITES, LOGITS))
+    probe = Probe(site, None if site == LOGITS else layers, heads if site in HEAD_SITES else None)
+    if at is True:
+        return probe
+    check_group(at, site)
+    return probe.replace(at=at, positions=at.positions) if isinstance(at, Group) else probe

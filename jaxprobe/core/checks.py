@@ -1,0 +1,97 @@
+"""Checks that edits and captures fit a model and a prompt."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxprobe.core.arrays import AnyArray, is_traced
+from jaxprobe.core.captures import Probe
+from jaxprobe.core.config import DecoderConfig
+from jaxprobe.core.edits import Edit
+from jaxprobe.core.errors import InputError
+from jaxprobe.core.groups import Group
+from jaxprobe.core.indices import check_range, in_range
+from jaxprobe.core.inputs import PADDING, Tokens
+from jaxprobe.core.sites import HEAD_SITES, feature_count, head_count
+
+
+def check_edit(config: DecoderConfig, tokens: Tokens, edit: Edit, generating: bool = False) -> None:
+    if edit.active.ndim != 1:
+        raise InputError("This is a batch of edits. Pass it to jp.sweep, or map over it with jax.vmap.")
+    heads = head_count(config, edit.site, edit.per_query_head)
+    check_range(edit.layers, config.layers, "layer")
+    check_range(edit.heads, heads, "head" if heads == config.heads else "key-value head")
+    for group in (edit.at, edit.keys):
+        _check_group(tokens, group, generating)
+    slots = config.layers if edit.layers is None else len(edit.layers)
+    if edit.heads is not None and len(edit.heads) not in (1, slots):
+        raise InputError(f"`heads` has {len(edit.heads)} rows for {slots} layers. Give one list, or one a layer.")
+    _check_distinct(edit, slots)
+    for value in (edit.value, edit.scale):
+        if value is not None:
+            _check_value(config, tokens, edit, value, slots, heads if edit.heads is None else edit.heads.shape[1])
+
+
+def check_probe(config: DecoderConfig, tokens: Tokens, probe: Probe, generating: bool = False) -> None:
+    check_range(probe.layers, config.layers, "layer")
+    check_range(probe.heads, config.heads, "head")
+    _check_group(tokens, probe.at, generating)
+    layers = probe.layers
+    if layers is not None and not is_traced(layers) and len(np.unique(layers)) < len(layers):
+        raise InputError("The capture lists a layer twice. List each once.")
+
+
+def indices_valid(config: DecoderConfig, edits: tuple[Edit, ...], probes: tuple[Probe, ...]) -> Bool[Array, ""]:
+    """For traced indices, which cannot raise."""
+    valid = jnp.array(True)
+    for edit in edits:
+        valid &= in_range(edit.layers, config.layers)
+        valid &= in_range(edit.heads, head_count(config, edit.site, edit.per_query_head))
+    for probe in probes:
+        valid &= in_range(probe.layers, config.layers) & in_range(probe.heads, config.heads)
+    return valid
+
+
+def _check_group(tokens: Tokens, group: Group | None, generating: bool) -> None:
+    if group is None:
+        return
+    concrete = not is_traced(group, tokens.branch)
+    if group.mask.shape != tokens.ids.shape or (
+        concrete and not np.array_equal(group.real, np.asarray(tokens.branch) != PADDING)
+    ):
+        raise InputError("A token group was made from another prompt. Take it from the prompt that you run.")
+    if concrete and not generating and not np.any(group.mask):
+        raise InputError("A token group holds only tokens yet to be generated, and this pass generates none.")
+
+
+def _check_distinct(edit: Edit, slots: int) -> None:
+    if is_traced(edit.layers, edit.heads, edit.active) or (slots == 1 and edit.heads is None):
+        return
+    layers = np.arange(slots) if edit.layers is None else np.asarray(edit.layers)
+    heads = np.zeros((1, 1), int) if edit.heads is None else np.asarray(edit.heads)
+    cells = (layers[:, None] * (heads.max() + 1) + heads)[np.broadcast_to(edit.active, slots)]
+    if len(np.unique(cells)) < cells.size:
+        raise InputError(f"An edit at {edit.site} lists the same layer or head twice. List each once.")
+
+
+def _check_value(config: DecoderConfig, tokens: Tokens, edit: Edit, value: AnyArray, slots: int, heads: int) -> None:
+    features = feature_count(config, edit.site, tokens.length)
+    token_counts = {1, tokens.length}
+    if edit.at is not None:
+        token_counts.add(value.shape[-2] if is_traced(edit.at) else int(np.sum(edit.at.mask, -1).max()))
+    allowed = {
+        "layer": {1, slots},
+        "head": {1, heads},
+        "token": token_counts,
+        "feature": {features} if edit.kind == "project_out" else {1, features},
+    }
+    if value.ndim == 5:
+        allowed = {"batch": set(tokens.ids.shape[:-1]), **allowed}
+    for (axis, sizes), size in zip(allowed.items(), value.shape, strict=True):
+        if size not in sizes:
+            layout = "[layer, head, token, feature]" if edit.site in HEAD_SITES else "[layer, token, feature]"
+            expected = " or ".join(map(str, sorted(sizes))) or "no such axis"
+            raise InputError(
+                f"A value for {edit.site} has size {size} on its {axis} axis; expected {expected}. "
+                f"Values are laid out as {layout}."
+            )

@@ -1,0 +1,43 @@
+"""The settings of the one decoder."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary embedding, reduced to what every scaling method comes to."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]  # the position axis that each frequency reads; all 0 but for M-RoPE
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    width: int
+    mlp_width: int
+    vocabulary: int
+    context: int
+    norm_eps: float
+    rope: Rope
+    windows: tuple[int, ...] = ()  # each layer's sliding window, 0 for none; empty if no layer has one
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied: bool = False
+    extra_embeddings: int = 0  # input rows that the head lacks
+    add_image_features: bool = False  # added to the placeholder's embedding instead of replacing it
+
+    @property
+    def position_axes(self) -> int:
+        return max(self.rope.axes) + 1
+
+    @property
+    def layer_parameters(self) -> int:
+        """Matrix entries in one layer."""
+        return self.width * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp_width)

@@ -1,0 +1,172 @@
+"""What a family of checkpoints must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import numpy as np
+from PIL import Image
+
+from jaxprobe.core.config import DecoderConfig
+from jaxprobe.core.errors import InputError
+from jaxprobe.families.backbones import ROPE_BUFFERS
+from jaxprobe.families.settings import read_json
+from jaxprobe.families.tensors import Table
+from jaxprobe.prompts.chat import Chat
+from jaxprobe.prompts.layout import ImageLayout, Preprocessing
+
+REAL_WEIGHTS = "real weights"
+RANDOM_WEIGHTS = "random weights against transformers"
+COMPOSED_REFERENCE = "random weights against a composed reference"
+
+
+@dataclass(frozen=True)
+class Published:
+    """A checkpoint that `jaxprobe models` lists."""
+
+    hub_id: str
+    lineage: str  # the language model that it descends from: Vicuna, Mistral, DeepSeek, Qwen, InternLM, SmolLM
+    backbone: str
+    layers: int
+    heads: int
+    verified: str
+    reconstructed: str = ""  # which of its configs and templates were rebuilt instead of seen
+
+    @property
+    def name(self) -> str:
+        return self.hub_id.rpartition("/")[2]
+
+
+class Family(ABC):
+    """One checkpoint's settings, read from the small files in `folder`. Nothing here reads weights."""
+
+    name: ClassVar[str]
+    published: ClassVar[tuple[Published, ...]] = ()
+    head: ClassVar[str] = "lm_head.weight"
+    torch_layers: ClassVar[str]  # the decoder layers' path in the PyTorch model
+    image_fits: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, folder: Path, settings: dict[str, Any], stores_head: bool) -> None:
+        self.folder, self.settings, self.stores_head = folder, settings, stores_head
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, settings: Mapping[str, Any]) -> bool:
+        """Whether this config.json is one of ours. No config may match two families."""
+
+    @classmethod
+    def canonical(cls, stored_name: str) -> str:
+        """A stored tensor's name as the table spells it, for checkpoints that are saved in several ways."""
+        return stored_name
+
+    @property
+    @abstractmethod
+    def decoder(self) -> DecoderConfig: ...
+
+    @abstractmethod
+    def table(self) -> Table: ...
+
+    def dropped(self) -> tuple[str, ...]:
+        """Patterns of the stored tensors that no forward pass reads."""
+        return (ROPE_BUFFERS,)
+
+    @property
+    def vision(self) -> nn.Module | None:
+        """From one picture's pixels to `[token, width]` features."""
+        return None
+
+    def example_pixels(self) -> Any:
+        """Any valid input of `vision`, from which its parameters' shapes are traced."""
+        raise NotImplementedError
+
+    def lay_out(self, picture: Image.Image, options: Preprocessing) -> ImageLayout:
+        raise NotImplementedError
+
+    def check_options(self, options: Preprocessing) -> None:
+        if options.image_fit is not None and options.image_fit not in self.image_fits:
+            choices = f"Choose from: {', '.join(self.image_fits)}." if self.image_fits else "Leave it out."
+            raise InputError(f"{self.name} has no image fit {options.image_fit!r}. {choices}")
+
+    def chat(self) -> Chat:
+        template = self.template()
+        return Chat(self.tokenizer, template, self.stop_ids(), adds_start=template is None)
+
+    def is_tied(self, flag: bool) -> bool:
+        """A stored head wins over the config, which several published checkpoints get wrong."""
+        return flag and not self.stores_head
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise InputError(f"{self.folder} has no tokenizer.json or tokenizer.model. Copy in the tokenizer's files.")
+        return self._from_folder(AutoTokenizer, "tokenizer")
+
+    @cached_property
+    def image_processor(self) -> Any:
+        from transformers import AutoImageProcessor
+
+        return self._from_folder(AutoImageProcessor, "image processor", backend="pil")
+
+    def template(self) -> str | None:
+        """As in transformers, the processor's template comes before the tokenizer's."""
+        if (legacy := self.folder / "chat_template.json").exists():
+            return read_json(legacy).get("chat_template")
+        template = self.tokenizer.chat_template
+        return template.get("default") if isinstance(template, dict) else template
+
+    def stop_ids(self) -> tuple[int, ...]:
+        path = self.folder / "generation_config.json"
+        stated = (read_json(path) if path.exists() else self.settings).get("eos_token_id")
+        ids = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
+        return tuple(sorted({index for index in ids if index is not None}))
+
+    def _from_folder(self, loader: Any, what: str, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True, **options)
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            raise InputError(f"Cannot read the {what} in {self.folder}: {' '.join(str(error).split())}") from error
+
+    # The PyTorch reference. These run only for parity checks, and may import torch.
+
+    def reference_model(self, **options: Any) -> Any:
+        """The transformers model; `options` are `dtype` and `attn_implementation`."""
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+        loader = AutoModelForCausalLM if self.vision is None else AutoModelForImageTextToText
+        return loader.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True, **options)
+
+    def reference_inputs(
+        self, question: str, pictures: Sequence[Image.Image], options: Preprocessing
+    ) -> dict[str, Any]:
+        """The reference model's arguments, made without our own chat formatting and layout."""
+        from transformers import AutoProcessor
+
+        processor = self._from_folder(AutoProcessor, "processor")
+        processor.image_processor = self.image_processor
+        content = [*({"type": "image"} for _ in pictures), {"type": "text", "text": question}]
+        system = [{"role": "system", "content": [{"type": "text", "text": options.system_prompt}]}]
+        messages = [*(system if options.system_prompt else []), {"role": "user", "content": content}]
+        text = processor.apply_chat_template(messages, chat_template=options.template, add_generation_prompt=True)
+        start = processor.tokenizer.bos_token
+        inputs = processor(
+            text=text,
+            images=list(pictures) or None,
+            add_special_tokens=not (start and text.startswith(start)),
+            return_tensors="pt",
+            **(self.image_settings(pictures[0], options) if pictures else {}),
+        )
+        return dict(inputs)
+
+    def image_settings(self, picture: Image.Image, options: Preprocessing) -> dict[str, Any]:
+        """The arguments of transformers' image processor that carry out `options`."""
+        return {}
+
+    def reference_pixels(self, inputs: Mapping[str, Any]) -> np.ndarray:
+        """The reference's pixels, flat, in the order of the float leaves of our own."""
+        return inputs["pixel_values"].float().numpy().ravel()

@@ -1,0 +1,29 @@
+"""The table that says where each of our parameters is stored in a published checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One published tensor. A `{layer}` in the name makes it one tensor for each row of a stacked parameter."""
+
+    name: str
+    shape: Shape | None = None  # as published, where that is not the parameter's own
+    select: Callable[[np.ndarray], np.ndarray] | None = None  # picks or reorders, before the reshape to ours
+
+
+Table = dict[str, Stored]  # keyed by parameter path; rows for parameters that a model lacks are passed over
+
+
+def affine_rows(ours: str, theirs: str, names: Mapping[str, str]) -> Table:
+    """Rows for PyTorch modules with a weight and perhaps a bias: `names` maps our name to the module's."""
+    table = {}
+    for name, module in names.items():
+        table[f"{ours}/{name}"] = Stored(f"{theirs}{module}.weight")
+        table[f"{ours}/{name}_bias"] = Stored(f"{theirs}{module}.bias")
+    return table

@@ -1,0 +1,97 @@
+"""Causal attention of a run of tokens to themselves and to a stored past."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxprobe.core.inputs import PADDING
+from jaxprobe.core.sites import MAP_SITES
+from jaxprobe.nn.ops import contract, in_blocks
+from jaxprobe.nn.taps import Taps
+
+QUERY_BLOCK = 256  # scores are held for this many queries at a time
+
+
+class KeyValues(NamedTuple):
+    keys: Float[Array, "*layer head token size"]  # after rope
+    values: Float[Array, "*layer head token size"]
+
+
+@dataclass
+class Attention:
+    """The past and the running tokens stay separate arrays: under `vmap`, joining them would copy the past."""
+
+    taps: Taps
+    own: KeyValues
+    past: KeyValues | None  # by position; entries from `taps.start` on are stale and are masked
+
+    def __post_init__(self) -> None:
+        self.parts = (self.own,) if self.past is None else (self.past, self.own)
+        stored = jnp.arange(0 if self.past is None else self.past.keys.shape[1])
+        self.key_positions = jnp.concatenate([stored, self.taps.start + jnp.arange(self.taps.count)])
+        self.key_is_current = jnp.concatenate([stored < self.taps.start, jnp.ones(self.taps.count, bool)])
+
+    def __call__(
+        self, q: Float[Array, "query head size"], positions: Int[Array, " query"]
+    ) -> Float[Array, "query head size"]:
+        self._record_maps(q, positions)
+        return in_blocks(self._attend, (q, positions), QUERY_BLOCK)
+
+    def _attend(
+        self, q: Float[Array, "query head size"], positions: Int[Array, " query"]
+    ) -> Float[Array, "query head size"]:
+        _, pattern = self._maps(q, positions)
+        z, offset = jnp.zeros_like(q), 0
+        for _, values in self.parts:
+            heads, count, _ = values.shape
+            weights = pattern[..., offset : offset + count].reshape(heads, -1, count)
+            z += contract("gqk,gkd->gqd", weights, values).reshape(-1, len(q), q.shape[-1]).swapaxes(0, 1)
+            offset += count
+        return z
+
+    def _maps(
+        self, q: Float[Array, "query head size"], positions: Int[Array, " query"]
+    ) -> tuple[Float[Array, "head query key"], Float[Array, "head query key"]]:
+        queries, heads, size = q.shape
+        by_head = q.swapaxes(0, 1)
+        parts = [contract("gqd,gkd->gqk", by_head.reshape(len(keys), -1, size), keys) for keys, _ in self.parts]
+        scores = jnp.concatenate([part.reshape(heads, queries, -1) for part in parts], -1) * size**-0.5
+        visible = self._visible(positions)
+        scores = jnp.where(visible, self.taps.edit("attn_scores", scores, positions, self.key_positions), -jnp.inf)
+        pattern = _softmax(scores)
+        if any(edit.site == "pattern" for edit in self.taps.edits):
+            pattern = jnp.where(visible, self.taps.edit("pattern", pattern, positions, self.key_positions), 0)
+        return scores, pattern
+
+    def _visible(self, positions: Int[Array, " query"]) -> Bool[Array, "query key"]:
+        tokens, query, key = self.taps.tokens, positions[:, None], self.key_positions[None]
+        same_branch = (tokens.branch[key] == 0) | (tokens.branch[key] == tokens.branch[query])
+        visible = self.key_is_current & (key <= query) & same_branch & (tokens.branch[query] != PADDING)
+        if self.taps.config.windows:
+            window = jnp.array(self.taps.config.windows)[self.taps.layer]
+            visible &= (window == 0) | (tokens.order[query] - tokens.order[key] < window)
+        return visible
+
+    def _record_maps(self, q: Float[Array, "query head size"], positions: Int[Array, " query"]) -> None:
+        """Recompute only the rows that are asked for, so that no full map is ever kept for them."""
+        taps = self.taps
+        wanted = jnp.arange(taps.tokens.length)
+        stored = len(self.key_positions) - taps.count
+        columns = jnp.where(wanted < taps.start, wanted, stored + wanted - taps.start)
+        for index, probe in enumerate(taps.probes):
+            if probe.site in MAP_SITES:
+                rows, _ = taps.local_rows(probe)
+                maps = self._maps(q[rows], positions[rows])[MAP_SITES.index(probe.site)]
+                unseen = 0 if probe.site == "pattern" else -jnp.inf
+                taps.record(index, jnp.take(maps, columns, axis=-1, mode="fill", fill_value=unseen))
+
+
+def _softmax(scores: Float[Array, "... key"]) -> Float[Array, "... key"]:
+    """A row that is blocked throughout gives zeros, and finite gradients."""
+    peak = jax.lax.stop_gradient(jnp.max(scores, -1, keepdims=True))
+    weights = jnp.exp(scores - jnp.where(jnp.isneginf(peak), 0, peak))
+    total = jnp.sum(weights, -1, keepdims=True)
+    return weights * (1 / jnp.where(total == 0, 1, total))

@@ -1,0 +1,78 @@
+"""The decoder layer of every family. Both drivers, the scan and the sweep, call this one function."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxprobe.core.config import DecoderConfig
+from jaxprobe.nn.attention import Attention, KeyValues
+from jaxprobe.nn.ops import Weights, add_bias, contract, linear, rms_norm, rotate
+from jaxprobe.nn.taps import Taps, splits_kv_heads
+
+
+def layer_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    width, size = config.width, config.head_size
+    shapes: dict[str, tuple[int, ...]] = {
+        "attention_norm": (width,),
+        "q": (config.heads, size, width),
+        "k": (config.kv_heads, size, width),
+        "v": (config.kv_heads, size, width),
+        "out": (width, config.heads, size),
+        "mlp_norm": (width,),
+        "gate": (config.mlp_width, width),
+        "up": (config.mlp_width, width),
+        "down": (width, config.mlp_width),
+    }
+    biased = ["q", "k", "v"] * config.qkv_bias + ["gate", "up", "down"] * config.mlp_bias
+    shapes |= {f"{name}_bias": shapes[name][:-1] for name in biased}
+    if config.out_bias:
+        shapes["out_bias"] = (width,)
+    if config.qk_norm:
+        shapes |= {"q_norm": (size,), "k_norm": (size,)}
+    return shapes
+
+
+def project(
+    config: DecoderConfig, weights: Weights, site: str, x: Float[Array, "... width"]
+) -> Float[Array, "... head size"]:
+    """`q`, `k` or `v` from the residual: after any QK-norm and before rope."""
+    projected = linear(rms_norm(x, weights["attention_norm"], config.norm_eps), weights, site)
+    gain = weights.get(f"{site}_norm")
+    return projected if gain is None else rms_norm(projected, gain, config.norm_eps)
+
+
+def decoder_layer(
+    weights: Weights,
+    x: Float[Array, "token width"],
+    past: KeyValues | None,
+    taps: Taps,
+    rows: Int[Array, " row"] | None = None,
+) -> tuple[Float[Array, "row width"], KeyValues]:
+    """One layer over the tokens from `taps.start`. Given `rows`, the other tokens only supply keys and values."""
+    config = taps.config
+    positions = taps.start + jnp.arange(len(x))
+    x = taps("resid_pre", x, positions)
+
+    copies = config.heads // config.kv_heads if splits_kv_heads(taps.edits) else 1
+    k, v = (taps(site, jnp.repeat(project(config, weights, site, x), copies, 1), positions) for site in ("k", "v"))
+    own = KeyValues(*(part.swapaxes(0, 1).astype(weights["k"].dtype) for part in (_rope(taps, k, positions), v)))
+
+    if rows is not None:
+        x, positions = x[rows], positions[rows]
+    q = taps("q", project(config, weights, "q", x), positions)
+    z = taps("z", Attention(taps, own, past)(_rope(taps, q, positions), positions), positions)
+    attended = add_bias(contract("thd,whd->tw", z, weights["out"]), weights, "out")
+    x = taps("resid_mid", x + taps("attn_out", attended, positions), positions)
+
+    normed = rms_norm(x, weights["mlp_norm"], config.norm_eps)
+    hidden = jax.nn.silu(linear(normed, weights, "gate")) * linear(normed, weights, "up")
+    x = taps("resid_post", x + taps("mlp_out", linear(hidden, weights, "down"), positions), positions)
+    return x, own
+
+
+def _rope(
+    taps: Taps, x: Float[Array, "token head size"], positions: Int[Array, " token"]
+) -> Float[Array, "token head size"]:
+    rope = taps.config.rope
+    coordinates = taps.tokens.positions[positions][:, jnp.array(rope.axes)]
+    return rotate(x, coordinates * jnp.array(rope.frequencies, jnp.float32)) * rope.magnitude

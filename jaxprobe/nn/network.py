@@ -1,0 +1,31 @@
+"""A whole model as one Linen module."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxprobe.nn.decoder import Decoder
+
+
+class Network(nn.Module):
+    decoder: Decoder
+    vision: nn.Module | None
+
+    def see(self, pixels: Any) -> Float[Array, "feature width"]:
+        assert self.vision is not None
+        return self.vision(pixels)
+
+    def declare(self, pixels: Any) -> None:
+        """Touch every parameter, for `init`."""
+        self.decoder.look_up(jnp.zeros(1, int))
+        if self.vision is not None:
+            self.vision(pixels)
+
+
+def place_features(
+    features: list[Float[Array, "feature width"]], image_slot: Int[Array, "*batch token"]
+) -> Float[Array, "*batch token width"]:
+    """The pictures' features at their tokens' positions, so that later shapes depend on the length alone."""
+    return jnp.where(image_slot[..., None] >= 0, jnp.concatenate(features)[image_slot], 0)

@@ -1,0 +1,107 @@
+"""Arithmetic shared by the decoder and the vision towers.
+
+Weights keep PyTorch's `[out, in]` order. Activations are float32 in every dtype; they are rounded to the weights'
+dtype only as they enter a matmul.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+Weights = dict[str, Array]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "silu": jax.nn.silu,
+}
+
+
+def contract(pattern: str, x: Array, y: Array) -> Array:
+    """An einsum in the dtype of `y`, accumulated in float32."""
+    # Unasked, float32 matmuls are bfloat16 on a TPU and TF32 on a GPU.
+    precision = jax.lax.Precision.HIGHEST if y.dtype == jnp.float32 else None
+    return jnp.einsum(pattern, x.astype(y.dtype), y, precision=precision, preferred_element_type=jnp.float32)
+
+
+def linear(x: Float[Array, "... in"], weights: Weights, name: str) -> Float[Array, "..."]:
+    """`x` times `weights[name]`, shaped `[*out, in]`, plus `weights[name + "_bias"]` if there is one."""
+    out = "abc"[: weights[name].ndim - 1]
+    return add_bias(contract(f"...i,{out}i->...{out}", x, weights[name]), weights, name)
+
+
+def add_bias(x: Array, weights: Weights, name: str) -> Array:
+    bias = weights.get(f"{name}_bias")
+    return x if bias is None else x + bias
+
+
+def rms_norm(x: Float[Array, "... width"], gain: Float[Array, " width"], eps: float) -> Float[Array, "... width"]:
+    return gain * (x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + eps))
+
+
+def layer_norm(x: Float[Array, "... width"], weights: Weights, name: str, eps: float) -> Float[Array, "... width"]:
+    return add_bias(rms_norm(x - jnp.mean(x, axis=-1, keepdims=True), weights[name], eps), weights, name)
+
+
+def rotate(x: Float[Array, "token head size"], angles: Float[Array, "token half"]) -> Float[Array, "token head size"]:
+    """Rotary embedding that pairs feature i with feature i + size / 2."""
+    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def declare(module: Any, name: str, shapes: dict[str, tuple[int, ...]], stack: int | None = None) -> Weights:
+    """Declare a dict of weights on a Linen module; with `stack`, each has a leading layer axis."""
+    leading = () if stack is None else (stack,)
+
+    def initialise(key: Array) -> Weights:
+        keys = jax.random.split(key, len(shapes))
+        return {
+            name: jax.random.normal(key, leading + shape) * shape[-1] ** -0.5 + name.endswith("norm")
+            for key, (name, shape) in zip(keys, shapes.items(), strict=True)
+        }
+
+    return module.param(name, initialise)
+
+
+def take_layer(stack: Weights, layer: Int[Array, ""]) -> Weights:
+    return {
+        name: _take_as_bits(weights, layer) if weights.dtype == jnp.bfloat16 else _take(weights, layer)
+        for name, weights in stack.items()
+    }
+
+
+def _take(stack: Array, layer: Int[Array, ""]) -> Array:
+    return jax.lax.dynamic_index_in_dim(stack, layer, keepdims=False)
+
+
+@jax.custom_jvp
+def _take_as_bits(stack: Array, layer: Int[Array, ""]) -> Array:
+    # XLA on a CPU widens a whole bfloat16 stack to float32 to slice it. Integers it leaves alone, and the barrier
+    # keeps it from hoisting the bitcast, a full copy, out of the layer loop.
+    def through_integers(stack: Array, layer: Int[Array, ""]) -> Array:
+        stack, layer = jax.lax.optimization_barrier((stack, layer))
+        bits = _take(jax.lax.bitcast_convert_type(stack, jnp.uint16), layer)
+        return jax.lax.bitcast_convert_type(bits, jnp.bfloat16)
+
+    return jax.lax.platform_dependent(stack, layer, cpu=through_integers, default=_take)
+
+
+_take_as_bits.defjvps(lambda tangent, _, stack, layer: _take(tangent, layer), None)
+
+
+def in_blocks(function: Callable[..., Array], rows: tuple[Array, ...], block: int) -> Array:
+    """`function(*rows)`, a block of rows at a time, so that its temporaries stay small."""
+    count = len(rows[0])
+    if count <= block:
+        return function(*rows)
+    blocks = -(-count // block)
+    block = -(-count // blocks)
+    index = jnp.minimum(jnp.arange(blocks * block), count - 1).reshape(blocks, block)
+    result = jax.lax.map(jax.checkpoint(lambda chosen: function(*(array[chosen] for array in rows))), index)
+    return result.reshape(blocks * block, *result.shape[2:])[:count]

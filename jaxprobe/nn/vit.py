@@ -1,0 +1,144 @@
+"""The vision transformer that the families share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jaxtyping import Array, Float, Int
+
+from jaxprobe.nn.ops import ACTIVATIONS, Weights, contract, declare, in_blocks, layer_norm, linear, rms_norm, take_layer
+
+QUERY_BLOCK = 1024
+
+Heads = Float[Array, "token head size"]
+Attend = Callable[[Heads, Heads, Heads, Int[Array, ""]], Heads]  # q, k, v and the block's index
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    depth: int  # blocks above the last one that is read are left out
+    width: int
+    heads: int
+    mlp_width: int
+    activation: str
+    norm_eps: float
+    rms_norm: bool = False
+    gated: bool = False
+    qkv_bias: bool = True
+    out_bias: bool = True
+    mlp_bias: bool = True
+    layer_scale: bool = False
+
+    def norm_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys([name] if self.rms_norm else [name, f"{name}_bias"], (self.width,))
+
+    def norm(self, x: Float[Array, "... width"], weights: Weights, name: str) -> Float[Array, "... width"]:
+        if self.rms_norm:
+            return rms_norm(x, weights[name], self.norm_eps)
+        return layer_norm(x, weights, name, self.norm_eps)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        width = self.width
+        mlp = {"up": (self.mlp_width, width), "down": (width, self.mlp_width)}
+        if self.gated:
+            mlp["gate"] = mlp["up"]
+        shapes: dict[str, tuple[int, ...]] = {**dict.fromkeys(("q", "k", "v", "out"), (width, width)), **mlp}
+        biased = ["q", "k", "v"] * self.qkv_bias + ["out"] * self.out_bias + list(mlp) * self.mlp_bias
+        shapes |= {f"{name}_bias": shapes[name][:1] for name in biased}
+        if self.layer_scale:
+            shapes |= dict.fromkeys(("attention_scale", "mlp_scale"), (width,))
+        return shapes | self.norm_shapes("attention_norm") | self.norm_shapes("mlp_norm")
+
+
+def full_attention(q: Heads, k: Heads, v: Heads, _: Int[Array, ""] | None = None) -> Heads:
+    """Every token sees every other. `k` and `v` set the dtype of the matmuls."""
+
+    def attend(queries: Heads) -> Heads:
+        scores = contract("qhd,khd->hqk", queries, k) * queries.shape[-1] ** -0.5
+        return contract("hqk,khd->qhd", jax.nn.softmax(scores), v)
+
+    return in_blocks(attend, (q,), QUERY_BLOCK)
+
+
+class Blocks(nn.Module):
+    """Pre-norm transformer blocks over one sequence. Rope, windows and position biases come in through `attend`."""
+
+    config: BlockConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "token width"], attend: Attend = full_attention, keep: int | None = None
+    ) -> tuple[Float[Array, "token width"], Float[Array, "token width"]]:
+        """The last block's output, and that of block `keep`."""
+        config = self.config
+        stack = declare(self, "layers", config.shapes(), stack=config.depth)
+        activation = ACTIVATIONS[config.activation]
+
+        def block(index: Int[Array, ""], state: tuple[Array, Array]) -> tuple[Array, Array]:
+            x, kept = state
+            weights = take_layer(stack, index)
+            normed = config.norm(x, weights, "attention_norm")
+            q, k, v = (linear(normed, weights, name).reshape(len(x), config.heads, -1) for name in "qkv")
+            dtype = weights["k"].dtype
+            attended = attend(q, k.astype(dtype), v.astype(dtype), index).reshape(x.shape)
+            x += linear(attended, weights, "out") * weights.get("attention_scale", 1)
+            normed = config.norm(x, weights, "mlp_norm")
+            hidden = linear(normed, weights, "up")
+            hidden = activation(linear(normed, weights, "gate")) * hidden if config.gated else activation(hidden)
+            x += linear(hidden, weights, "down") * weights.get("mlp_scale", 1)
+            return x, kept if keep is None else jnp.where(index == keep, x, kept)
+
+        return jax.lax.fori_loop(0, config.depth, block, (x, x))
+
+
+@dataclass(frozen=True)
+class VitConfig:
+    blocks: BlockConfig
+    image_size: int
+    patch_size: int
+    patch_bias: bool = True
+    class_token: bool = False
+    first_norm: bool = False
+    final_norm: bool = False
+
+    @property
+    def grid(self) -> int:
+        return self.image_size // self.patch_size
+
+
+class Vit(nn.Module):
+    """A square image at a fixed size with learned positions: CLIP, SigLIP and their kin."""
+
+    config: VitConfig
+
+    @nn.compact
+    def __call__(self, tiles: Float[Array, "tile 3 height width"]) -> Float[Array, "tile patch feature"]:
+        """Patch features in raster order, without the class token."""
+        config, blocks = self.config, self.config.blocks
+        width, patch = blocks.width, config.patch_size
+        shapes = {"patch": (width, 3 * patch * patch), "positions": (config.grid**2 + config.class_token, width)}
+        vectors = ["patch_bias"] * config.patch_bias + ["class_token"] * config.class_token
+        shapes |= dict.fromkeys(vectors, (width,))
+        for name in ["first_norm"] * config.first_norm + ["final_norm"] * config.final_norm:
+            shapes |= blocks.norm_shapes(name)
+        ends = declare(self, "ends", shapes)
+
+        side = config.grid * patch
+        patches = rearrange(tiles[..., :side, :side], "t c (h p) (w q) -> t (h w) (c p q)", p=patch, q=patch)
+        x = linear(patches, ends, "patch")
+        if config.class_token:
+            x = jnp.concatenate([jnp.broadcast_to(ends["class_token"], (len(x), 1, width)), x], 1, dtype=x.dtype)
+        x += ends["positions"]
+        if config.first_norm:
+            x = blocks.norm(x, ends, "first_norm")
+        # One tile at a time: a tile already fills the matmul units, and memory stays that of one.
+        each_tile = nn.scan(
+            lambda module, _, tile: (None, module(tile)[0]), variable_broadcast="params", split_rngs={"params": False}
+        )
+        _, x = each_tile(Blocks(blocks, name="blocks"), None, x)
+        if config.final_norm:
+            x = blocks.norm(x, ends, "final_norm")
+        return x[:, int(config.class_token) :]

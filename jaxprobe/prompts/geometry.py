@@ -1,0 +1,95 @@
+"""Where each image token lies in the user's picture: the only place that knows about crops and tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxprobe.core.errors import InputError, unknown
+
+Box = Sequence[float]  # left, top, right, bottom, in pixels of the upright picture
+THUMBNAIL = -1
+VIEWS = ("all", "tiles", "thumbnail")
+_TOUCH = 1e-6  # rectangles that only share an edge, up to rounding, do not overlap
+
+
+def grid_rectangles(rows: int, columns: int, box: Box) -> Float[np.ndarray, "token 4"]:
+    """`box` cut into cells, in raster order. It reaches past the picture where that was padded."""
+    xs, ys = np.linspace(box[0], box[2], columns + 1), np.linspace(box[1], box[3], rows + 1)
+    return np.stack([*np.meshgrid(xs[:-1], ys[:-1]), *np.meshgrid(xs[1:], ys[1:])], -1).reshape(-1, 4)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    size: tuple[int, int]  # width and height of the picture
+    rectangles: Float[np.ndarray, "token 4"]  # NaN for tokens without pixels: row breaks and padding
+    views: Int[np.ndarray, " token"]  # the token's tile, or THUMBNAIL; an untiled picture is tile 0
+
+    @classmethod
+    def clipped(
+        cls, size: tuple[int, int], rectangles: Float[np.ndarray, "token 4"], views: Int[np.ndarray, " token"] | int = 0
+    ) -> Geometry:
+        inside = np.clip(rectangles, 0, size * 2)
+        inside[~np.all(inside[:, 2:] - inside[:, :2] > _TOUCH, -1)] = np.nan
+        return cls(size, inside, np.broadcast_to(views, len(inside)))
+
+    def in_view(self, view: str) -> Bool[np.ndarray, " token"]:
+        if view not in VIEWS:
+            raise unknown("view", view, VIEWS)
+        has_pixels, thumbnail = ~np.isnan(self.rectangles[:, 0]), self.views == THUMBNAIL
+        if view == "all" or not thumbnail.any():
+            return has_pixels
+        return has_pixels & (thumbnail == (view == "thumbnail"))
+
+    def box_cover(self, box: Box) -> Float[np.ndarray, " token"]:
+        """The share of each token's rectangle that lies inside `box`."""
+        if len(box) != 4 or not (box[0] < box[2] and box[1] < box[3]):
+            raise InputError(
+                f"A box is (left, top, right, bottom) in pixels, with left < right and top < bottom: {box}."
+            )
+        sides = np.minimum(self.rectangles[:, 2:], box[2:]) - np.maximum(self.rectangles[:, :2], box[:2])
+        return np.nan_to_num(np.where(sides > _TOUCH, sides, 0).prod(-1) / self.areas)
+
+    def mask_cover(self, mask: Bool[np.ndarray, "height width"]) -> Float[np.ndarray, " token"]:
+        """The share of each token's pixels that `mask` marks."""
+        if mask.shape != self.size[::-1]:
+            raise InputError(f"The mask has shape {mask.shape}; the picture's [height, width] is {self.size[::-1]}.")
+        cover = np.zeros(len(self.rectangles))
+        for token in np.flatnonzero(self.in_view("all")):
+            left, top, right, bottom = self.rectangles[token]
+            cover[token] = mask[_pixels(top, bottom, at_least_one=True), _pixels(left, right, at_least_one=True)].mean()
+        return cover
+
+    def paint(
+        self, values: Float[np.ndarray, " token"], view: str = "all", size: tuple[int, int] | None = None
+    ) -> Float[np.ndarray, "height width"]:
+        """Each token's value over its rectangle; NaN where the model saw nothing.
+
+        Tiles and thumbnail add up, the coarser one scaled down by its cells' area so that its mass is kept.
+        """
+        width, height = size or self.size
+        rectangles = self.rectangles * ((width / self.size[0], height / self.size[1]) * 2)
+        canvas, seen = np.zeros((height, width), np.float32), np.zeros((height, width), bool)
+        layers = [self.in_view(view) & ((self.views == THUMBNAIL) == thumbnail) for thumbnail in (False, True)]
+        cell_areas = [(tokens, self.areas[tokens].max()) for tokens in layers if tokens.any()]
+        for tokens, area in cell_areas:
+            weight = min(finest for _, finest in cell_areas) / area
+            for (left, top, right, bottom), value in zip(rectangles[tokens], values[tokens], strict=True):
+                cell = _pixels(top, bottom), _pixels(left, right)
+                canvas[cell] += value * weight
+                seen[cell] = True
+        return np.where(seen, canvas, np.float32(np.nan))
+
+    @property
+    def areas(self) -> Float[np.ndarray, " token"]:
+        return (self.rectangles[:, 2:] - self.rectangles[:, :2]).prod(-1)
+
+
+def _pixels(low: float, high: float, at_least_one: bool = False) -> slice:
+    """The pixels whose centres lie between `low` and `high`."""
+    first, last = (int(np.ceil(edge - 0.5 - _TOUCH)) for edge in (low, high))
+    middle = int((low + high) / 2)
+    return slice(middle, middle + 1) if at_least_one and first == last else slice(first, last)

@@ -1,0 +1,34 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX and transformers are imported, and inherited by the commands that tests start.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxprobe-test-compilations"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def vlm_folder(tmp_path_factory):
+    from tests.support.checkpoints import write_smolvlm
+
+    return write_smolvlm(tmp_path_factory.mktemp("tiny") / "tiny-vlm")
+
+
+@pytest.fixture(scope="session")
+def vlm(vlm_folder):
+    """A small random SmolVLM without tiles: the model, its parameters and its processor."""
+    import jaxprobe as jp
+
+    return jp.load(vlm_folder, max_image_tokens=4)
+
+
+@pytest.fixture(scope="session")
+def hooks(vlm_folder):
+    from tests.support.hooks import Hooks
+
+    return Hooks(vlm_folder, max_image_tokens=4)

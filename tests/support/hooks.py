@@ -1,0 +1,73 @@
+"""Plain PyTorch hook loops, against which the sweeps are checked."""
+
+import numpy as np
+import torch
+
+from jaxprobe.checkpoints.locating import locate
+from jaxprobe.model.reference import Reference
+from jaxprobe.prompts.layout import Preprocessing
+
+QUESTION = "Is the cat on the left or the right?"
+
+
+def answer_ids(prompt):
+    scoring = prompt.inputs.scoring
+    return [targets[mask].tolist() for targets, mask in zip(scoring.targets, scoring.mask, strict=True)]
+
+
+class Hooks:
+    """One uncached transformers pass for each answer of each question asked."""
+
+    def __init__(self, model, dtype="float32", **options):
+        self.family = locate(model).family
+        self.config, self.options = self.family.decoder, Preprocessing(**options)
+        self.reference = Reference(self.family, dtype)
+
+    def inputs(self, question=QUESTION, *pictures):
+        return self.family.reference_inputs(question, pictures, self.options)
+
+    def margin(self, inputs, answers, *hooks):
+        with self.reference.hooked(*hooks):
+            if all(len(answer) == 1 for answer in answers):
+                logits = self.reference.forward(inputs).logits[0, -1].float()
+                return float(logits[answers[0][0]] - logits[answers[1][0]])
+            return self.reference.logprob(inputs, answers[0]) - self.reference.logprob(inputs, answers[1])
+
+    def logits(self, inputs, *hooks):
+        with self.reference.hooked(*hooks):
+            return self.reference.forward(inputs).logits[0].float().numpy()
+
+    def read(self, inputs, site):
+        """[layer, token, feature], with heads side by side."""
+        seen = []
+        self.logits(
+            inputs, *[(site, layer, lambda x: seen.append(x[0].clone())) for layer in range(self.config.layers)]
+        )
+        return torch.stack(seen)
+
+    def columns(self, head):
+        return slice(head * self.config.head_size, (head + 1) * self.config.head_size)
+
+
+def writing(value, rows=slice(None), columns=slice(None)):
+    def change(x):
+        x = x.clone()
+        x[0, rows, columns] = value
+        return x
+
+    return change
+
+
+def rows_of(name, prompt):
+    """The reference's rows for a named group; `text` runs on into whichever answer is appended."""
+    end = int(prompt.last.positions[0]) + 1
+    images = np.flatnonzero(prompt.tokens.image_slot >= 0)
+    text = images[-1] + 1 if len(images) else 0
+    return {"all": slice(None), "text": slice(text, None), "last": slice(end - 1, end), "image": images}[name]
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """Relative to the largest expected magnitude, or to 1 where that is smaller."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * max(1, np.abs(expected).max()))
