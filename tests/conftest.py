@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,14 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "jaxprobe-test-compilations"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    """Small models spend their time compiling, so they compile with less effort. `-m real` runs as users do."""
+    if config.option.markexpr != "real":
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        older_emitters = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
 
 
 @pytest.fixture(scope="session")
