@@ -17,8 +17,15 @@ _MODULES = {
     "runs.folder": ("open_run",),
     "sweeps.clean": ("PrefixCache",),
     "sweeps.sweep": ("sweep",),
-    "sweeps.heads": ("sweep_heads",),
-    "sweeps.patching": ("sweep_patch",),
+    "sweeps.heads": ("sweep_head_set", "sweep_heads", "sweep_layers"),
+    "sweeps.patching": ("freeze_attention", "sweep_patch"),
+    "sweeps.paths": ("sweep_paths",),
+    "sweeps.steering": ("sweep_steer",),
+    "sweeps.knockout": ("sweep_knockout",),
+    "sweeps.lens": ("direct_effects", "logit_lens"),
+    "sweeps.means": ("mean_activations", "mean_difference"),
+    "sweeps.saved": ("Direction", "HeadSet"),
+    "reports.report": ("write_report",),
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -49,7 +49,7 @@ class Model:
             return prompt
         if self.network.vision is None:
             raise InputError("This prompt has an image, and this model reads only text.")
-        features = _place([_see(self.network, params, pixels) for pixels in inputs.pixels], inputs.tokens.image_slot)
+        features = place([see(self.network, params, pixels) for pixels in inputs.pixels], inputs.tokens.image_slot)
         return Prompt(inputs.replace(pixels=(), features=features), prompt.host)
 
     def unembed(self, params: Params, resid: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
@@ -96,7 +96,7 @@ def _forward(
 
 
 @partial(jax.jit, static_argnums=0)
-def _see(network: Network, params: Params, pixels: Any) -> Any:
+def see(network: Network, params: Params, pixels: Any) -> Any:
     return network.apply(params, pixels, method="see")
 
 
@@ -105,4 +105,4 @@ def _unembed(config: DecoderConfig, params: Params, resid: Float[Array, "... wid
     return bind_decoder(config, params).unembed(resid)
 
 
-_place = jax.jit(place_features)
+place = jax.jit(place_features)

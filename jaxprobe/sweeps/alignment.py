@@ -1,0 +1,75 @@
+"""Which token of one prompt stands for which token of another."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxprobe.core.errors import InputError
+from jaxprobe.core.groups import Group
+from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.prompts.selectors import Selector, select
+
+
+class Alignment(NamedTuple):
+    group: Group  # in the target
+    sources: Int[np.ndarray, " token"]  # for each of the group's tokens
+
+    def place(self, values: Float[np.ndarray, "... source feature"]) -> Float[np.ndarray, "... target feature"]:
+        """The source's values by the target's positions. One shape for any group, so nothing recompiles."""
+        rows = np.zeros(len(self.group.mask), int)
+        rows[self.group.positions] = self.sources
+        if values.shape[-2] == len(rows) and np.array_equal(self.sources, self.group.positions):
+            return values
+        return values[..., rows, :]
+
+
+def align(source: Prompt, target: Prompt, selector: Selector, name: str = "") -> Alignment:
+    """The n-th token of the group in one prompt stands for its n-th token in the other."""
+    theirs, ours = _in_both(source, target, selector)
+    if len(theirs.positions) != len(ours.positions):
+        raise InputError(
+            f"The prompts do not line up: the group {name or describe(selector)} has {len(theirs.positions)} tokens "
+            f"in one and {len(ours.positions)} in the other. {_parting(source, target)} Use groups of equal size in "
+            "both, such as last or span:WORDS, and pictures of one shape."
+        )
+    return Alignment(ours, theirs.positions)
+
+
+def stretch(source: Prompt, target: Prompt, selector: Selector) -> Alignment:
+    """As `align`, but groups may differ in size: each token takes the one at the same relative place.
+
+    Image tokens stand for image tokens, and the others for others.
+    """
+    theirs, ours = _in_both(source, target, selector)
+    sources = np.zeros_like(ours.positions)
+    for is_image in (False, True):
+        rows = (np.asarray(target.tokens.image_slot)[ours.positions] >= 0) == is_image
+        alike = theirs.positions[(np.asarray(source.tokens.image_slot)[theirs.positions] >= 0) == is_image]
+        pool = alike if len(alike) else theirs.positions
+        sources[rows] = pool[np.rint(np.linspace(len(pool) - 1, 0, rows.sum())).astype(int)[::-1]]
+    return Alignment(ours, sources)
+
+
+def describe(selector: Selector) -> str:
+    return selector if isinstance(selector, str) else "given"
+
+
+def _in_both(source: Prompt, target: Prompt, selector: Selector) -> tuple[Group, Group]:
+    if isinstance(selector, Group) and not np.array_equal(source.all.mask, target.all.mask):
+        raise InputError(
+            f"The prompts differ in length, so one group cannot serve both. {_parting(source, target)} "
+            "Give the group's name, or a function that makes it from a prompt."
+        )
+    theirs, ours = select(source, selector), select(target, selector)
+    if not len(theirs.positions) or not len(ours.positions):
+        raise InputError(f"The group {describe(selector)} has no token in these prompts. Choose another.")
+    return theirs, ours
+
+
+def _parting(source: Prompt, target: Prompt) -> str:
+    theirs, ours = source.pieces, target.pieces
+    pairs = zip(theirs, ours, strict=False)
+    place = next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(theirs), len(ours)))
+    shown = (repr("".join(pieces[place : place + 3])) for pieces in (theirs, ours))
+    return f"They part at token {place}: {' against '.join(shown)}."

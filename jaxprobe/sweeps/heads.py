@@ -1,0 +1,171 @@
+"""Ablating heads, sets of heads, MLPs and layers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float, Int
+
+from jaxprobe.core.edits import Edit, replace
+from jaxprobe.core.errors import InputError, unknown
+from jaxprobe.core.indices import Indices
+from jaxprobe.core.metrics import MetricLike, margin
+from jaxprobe.core.sites import HEAD_SITES
+from jaxprobe.model.model import Model, Params
+from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.prompts.selectors import Selector, select
+from jaxprobe.sweeps.alignment import stretch
+from jaxprobe.sweeps.clean import PrefixCache
+from jaxprobe.sweeps.means import activations, mean_activations
+from jaxprobe.sweeps.saved import Heads, as_cells
+from jaxprobe.sweeps.sweep import Options, check_single, chosen_layers, single_valued, sweep
+
+ABLATIONS = ("zero", "mean", "resample")
+PARTS = {"mlp": ("mlp_out",), "attention": ("attn_out",), "layer": ("attn_out", "mlp_out")}
+
+# For "mean": prompts, or each site's means. For "resample": one prompt.
+Reference = Prompt | Sequence[Prompt] | Mapping[str, np.ndarray] | None
+
+
+def sweep_heads(
+    model: Model,
+    params: Params,
+    prompt: Prompt,
+    metric: MetricLike = margin,
+    *,
+    at: Selector = "all",
+    ablation: str = "zero",
+    reference: Reference = None,
+    layers: Indices = None,
+    **options: Unpack[Options],
+) -> Any:
+    """The change in `metric` when each head's output is ablated in turn, labelled `[layer, head]`."""
+    over = {"layer": chosen_layers(model, layers), "head": range(model.config.heads)}
+    values = _replacements(model, params, prompt, "z", at, ablation, reference, options)
+    group = select(prompt, at)
+
+    def ablate(layer: int, head: int) -> Edit:
+        return replace("z", values[layer, head], layers=layer, heads=head, at=group)
+
+    return sweep(model, params, prompt, ablate, metric, over=over, **options)
+
+
+def sweep_layers(
+    model: Model,
+    params: Params,
+    prompt: Prompt,
+    metric: MetricLike = margin,
+    *,
+    part: str = "layer",
+    at: Selector = "all",
+    ablation: str = "zero",
+    reference: Reference = None,
+    layers: Indices = None,
+    **options: Unpack[Options],
+) -> Any:
+    """As `sweep_heads`, for each layer's `mlp`, `attention`, or both (`layer`), labelled `[layer]`."""
+    if part not in PARTS:
+        raise unknown("part", part, PARTS)
+    over = {"layer": chosen_layers(model, layers)}
+    values = {
+        site: _replacements(model, params, prompt, site, at, ablation, reference, options) for site in PARTS[part]
+    }
+    group = select(prompt, at)
+
+    def ablate(layer: int) -> list[Edit]:
+        return [replace(site, own[layer], layers=layer, at=group) for site, own in values.items()]
+
+    return sweep(model, params, prompt, ablate, metric, over=over, **options)
+
+
+def sweep_head_set(
+    model: Model,
+    params: Params,
+    prompt: Prompt,
+    heads: Heads,
+    metric: MetricLike = margin,
+    *,
+    sizes: Iterable[int] | None = None,
+    draws: int = 20,
+    seed: int = 0,
+    at: Selector = "all",
+    ablation: str = "zero",
+    reference: Reference = None,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Ablate the first k of `heads` together, for each k of `sizes` (by default, all), beside matched controls.
+
+    `curve[set, k]` has the sets `chosen`, `random` (any other heads) and `same-layer` (other heads of the same layers);
+    the controls are means of `controls[control, draw, k]`.
+    """
+    cells = as_cells(model, heads)
+    ks = list(range(1, len(cells) + 1) if sizes is None else sizes)
+    if draws < 1 or not all(1 <= k <= len(cells) for k in ks):
+        raise InputError(f"Sizes lie between 1 and the set's {len(cells)} heads, and draws are at least 1.")
+    sets = [cells, *control_sets(model, cells, draws, seed).reshape(-1, *cells.shape)]
+    values = _replacements(model, params, prompt, "z", at, ablation, reference, options)
+    group = select(prompt, at)
+    whole = [replace("z", values[*own.T][:, None], layers=own[:, 0], heads=own[:, 1:], at=group) for own in sets]
+
+    def first_k(set: int, k: int) -> Edit:
+        return whole[set].replace(active=np.arange(len(cells)) < k)
+
+    result = sweep(model, params, prompt, first_k, metric, over={"set": range(len(sets)), "k": ks}, **options)
+    effects = single_valued(result, "A head set")
+    drawn = effects.values[1:].reshape(2, draws, *effects.shape[1:])
+    return xr.Dataset(
+        {
+            "baseline": effects.baseline.variable,
+            "curve": (effects.dims, np.stack([effects.values[0], *drawn.mean(1)]), effects.attrs),
+            "controls": (("control", "draw", *effects.dims[1:]), drawn, effects.attrs),
+        },
+        {"set": ["chosen", "random", "same-layer"], "control": ["random", "same-layer"], "k": ks},
+    )
+
+
+def control_sets(
+    model: Model, cells: Int[np.ndarray, "head 2"], draws: int, seed: int
+) -> Int[np.ndarray, "2 draw head 2"]:
+    """Random and same-layer sets. They hold chosen heads only where the others run out."""
+    random, config = np.random.default_rng(seed), model.config
+    chosen = np.zeros((config.layers, config.heads))
+    chosen[*cells.T] = 1
+    place_in_layer = [np.sum(cells[:index, 0] == layer) for index, layer in enumerate(cells[:, 0])]
+    sets = np.zeros((2, draws, *cells.shape), int)
+    for draw in range(draws):
+        anywhere, by_layer = chosen + random.random((2, *chosen.shape))
+        sets[0, draw] = np.transpose(np.unravel_index(np.argsort(anywhere, None)[: len(cells)], chosen.shape))
+        sets[1, draw] = np.stack([cells[:, 0], np.argsort(by_layer)[cells[:, 0], place_in_layer]], 1)
+    return sets
+
+
+def _replacements(
+    model: Model,
+    params: Params,
+    prompt: Prompt,
+    site: str,
+    at: Selector,
+    ablation: str,
+    reference: Reference,
+    options: Options,
+) -> Float[np.ndarray, "layer *head #token #feature"]:
+    """What takes the place of each ablated activation. It leaves a cache in `options`, to encode pictures once."""
+    check_single(prompt)
+    config = model.config
+    if ablation not in ABLATIONS:
+        raise unknown("ablation", ablation, ABLATIONS)
+    if ablation == "zero":
+        if reference is not None:
+            raise InputError("Zero ablation takes no reference. Say ablation='mean' or 'resample'.")
+        return np.zeros((config.layers, *[config.heads] * (site in HEAD_SITES), 1, 1), np.float32)
+    cache = options["cache"] = options.get("cache") or PrefixCache()
+    if ablation == "resample":
+        if not isinstance(reference, Prompt):
+            raise InputError("Resample ablation needs one other prompt as its reference.")
+        return stretch(reference, prompt, at).place(activations(model, params, reference, site, cache))
+    if isinstance(reference, Mapping):
+        return np.asarray(reference[site])[..., None, :]
+    # One prompt's mean over a group of one token would be that token, so its own mean takes all positions.
+    prompts, group = (prompt, "all") if reference is None else (reference, at)
+    return mean_activations(model, params, prompts, site, group, cache=cache)[..., None, :]

@@ -1,0 +1,63 @@
+"""Mean activations over prompts."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxprobe.core.captures import Capture
+from jaxprobe.core.errors import InputError
+from jaxprobe.core.sites import MAP_SITES, check_site
+from jaxprobe.model.model import Model, Params
+from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.prompts.selectors import Selector, select
+from jaxprobe.sweeps.clean import PrefixCache, observe
+from jaxprobe.sweeps.sweep import check_single
+
+
+def activations(
+    model: Model, params: Params, prompt: Prompt, site: str, cache: PrefixCache | None
+) -> Float[np.ndarray, "layer *head token feature"]:
+    """At every position, so that prompts of one length bucket share a compilation."""
+    check_single(prompt)
+    return np.asarray(observe(model, params, prompt, Capture(**{site: True}), cache).captured[site])
+
+
+def mean_activations(
+    model: Model,
+    params: Params,
+    prompts: Prompt | Iterable[Prompt],
+    site: str,
+    at: Selector = "all",
+    *,
+    cache: PrefixCache | None = None,
+) -> Float[np.ndarray, "layer *head feature"]:
+    """The mean over each prompt's tokens in `at`, then over prompts."""
+    check_site(site)
+    if site in MAP_SITES:
+        raise InputError(f"{site} has one column for each token, so it has no mean over prompts. Choose another site.")
+    cache = cache or PrefixCache()
+    total, count = np.zeros((), np.float64), 0
+    for prompt in [prompts] if isinstance(prompts, Prompt) else prompts:
+        values, group = activations(model, params, prompt, site, cache), select(prompt, at)
+        model.checked(prompt, None, Capture(**{site: group}))
+        total, count = total + values[..., group.positions, :].mean(-2), count + 1
+    if count == 0:
+        raise InputError("A mean needs at least one prompt.")
+    return (total / count).astype(np.float32)
+
+
+def mean_difference(
+    model: Model,
+    params: Params,
+    positive: Prompt | Iterable[Prompt],
+    negative: Prompt | Iterable[Prompt],
+    at: Selector = "last",
+    *,
+    site: str = "resid_post",
+    cache: PrefixCache | None = None,
+) -> Float[np.ndarray, "layer width"]:
+    """For each layer, the direction from the negative prompts' mean to the positive prompts'."""
+    cache = cache or PrefixCache()
+    towards, away = (mean_activations(model, params, each, site, at, cache=cache) for each in (positive, negative))
+    return towards - away

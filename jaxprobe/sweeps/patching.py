@@ -1,0 +1,207 @@
+"""Activation patching between a clean and a corrupt prompt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+
+from jaxprobe.core.arrays import pad_to
+from jaxprobe.core.captures import Capture
+from jaxprobe.core.edits import Edit, as_edits, replace
+from jaxprobe.core.errors import InputError, unknown
+from jaxprobe.core.groups import Group
+from jaxprobe.core.indices import Indices
+from jaxprobe.core.metrics import MetricLike, as_metric, margin
+from jaxprobe.core.sites import HEAD_SITES, KV_SITES, MAP_SITES, check_site, head_count
+from jaxprobe.model.model import Model, Params
+from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.prompts.selectors import Selector, select
+from jaxprobe.sweeps.alignment import Alignment, align
+from jaxprobe.sweeps.clean import PrefixCache, observe
+from jaxprobe.sweeps.means import activations
+from jaxprobe.sweeps.sweep import Options, check_single, chosen_layers, single_valued, sweep
+
+GRIDS = ("group", "position", "head", "cell")
+DIRECTIONS = ("denoise", "noise")
+DEFAULT_TOKENS = {"position": "text", "head": "all", "cell": "image"}
+
+
+def sweep_patch(
+    model: Model,
+    params: Params,
+    clean: Prompt,
+    corrupt: Prompt,
+    metric: MetricLike = margin,
+    *,
+    by: str = "group",
+    groups: Sequence[str] | Mapping[str, Selector] | None = None,
+    at: Selector | None = None,
+    site: str | None = None,
+    direction: str = "denoise",
+    layers: Indices = None,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Write one prompt's activations into the other's run, one layer and one part at a time.
+
+    Args:
+        by: `group` (each of `groups`; by default image, text and last), `position` (each token of `at`; the text),
+            `head` (each head, at `at`; everywhere) or `cell` (each image token of `at`; all of them).
+        site: By default `z` for heads and `resid_post` otherwise.
+        direction: `denoise` writes the clean activations into the corrupt run; `noise`, the reverse.
+
+    Returns:
+        The metric's `clean`, `corrupt` and `patched` values, and `effect`: the patched less the unpatched run's.
+    """
+    source, target = source_and_target(clean, corrupt, direction)
+    site = site or ("z" if by == "head" else "resid_post")
+    parts = patch_parts(source, target, by, groups, at, site)
+    over: dict[str, Any] = {"layer": chosen_layers(model, layers)}
+    cache = options["cache"] = options.get("cache") or PrefixCache()
+    patch = _patcher(model, params, source, target, site, parts, cache)
+
+    if by == "head":
+        over["kv_head" if site in KV_SITES else "head"] = range(head_count(model.config, site))
+    else:
+        over = {by: list(parts), **over} if by == "group" else {**over, by: list(parts)}
+
+    def edit(layer: int, **cell: Any) -> Edit:
+        (label,) = cell.values()
+        return patch("", layer, label) if by == "head" else patch(label, layer, None)
+
+    effects = single_valued(sweep(model, params, target, edit, metric, over=over, **options), "Patching")
+    if by == "position":
+        pieces = target.pieces
+        effects = effects.assign_coords(token=(by, [pieces[position] for position in parts]))
+    return patch_result(model, params, source, target, effects, metric, direction, options)
+
+
+def freeze_attention(
+    model: Model,
+    params: Params,
+    prompt: Prompt,
+    *,
+    at: Selector = "all",
+    layers: Indices = None,
+    cache: PrefixCache | None = None,
+) -> Edit:
+    """An edit that holds the attention maps at their unedited values. Pass it to a sweep as `fixed`."""
+    check_single(prompt)
+    group = select(prompt, at)
+    rows = True if np.array_equal(group.mask, group.real) else group
+    pattern = observe(model, params, prompt, Capture(pattern=rows, layers=layers), cache).pattern
+    return replace("pattern", pattern, layers=layers, at=group)
+
+
+def source_and_target(clean: Prompt, corrupt: Prompt, direction: str) -> tuple[Prompt, Prompt]:
+    for prompt in (clean, corrupt):
+        check_single(prompt)
+    if direction not in DIRECTIONS:
+        raise unknown("direction", direction, DIRECTIONS)
+    if not np.array_equal(clean.inputs.scoring.targets, corrupt.inputs.scoring.targets):
+        raise InputError(
+            "The clean and corrupt prompts score different answers. Give both the clean prompt's, in order."
+        )
+    return (clean, corrupt) if direction == "denoise" else (corrupt, clean)
+
+
+def patch_parts(
+    source: Prompt,
+    target: Prompt,
+    by: str,
+    groups: Sequence[str] | Mapping[str, Selector] | None,
+    at: Selector | None,
+    site: str,
+) -> dict[Any, Alignment]:
+    """The tokens of each label of the sweep. It needs no weights, so it can check a dataset."""
+    check_site(site)
+    if by not in GRIDS:
+        raise unknown("thing to patch by", by, GRIDS)
+    if by == "head" and site not in HEAD_SITES:
+        raise InputError(f"The site {site} has no heads. These have: {', '.join(HEAD_SITES)}.")
+    if (groups if by != "group" else at) is not None:
+        raise InputError("`groups` goes with patching by group, and `at` with patching by position, head or cell.")
+    if site in MAP_SITES:
+        align(source, target, "all")  # a map's columns are all the tokens
+    if by == "group":
+        if groups is None:
+            groups = ["image"] * bool(np.any(target.tokens.image_slot >= 0)) + ["text", "last"]
+        listed = [groups] if isinstance(groups, str) else groups
+        if not isinstance(listed, Mapping) and not all(isinstance(name, str) for name in listed):
+            raise InputError("`groups` is a list of names, or a dict from a label to each group.")
+        named = listed if isinstance(listed, Mapping) else {name: name for name in listed}
+        return {name: align(source, target, selector, name) for name, selector in named.items()}
+    whole = align(source, target, DEFAULT_TOKENS[by] if at is None else at)
+    if by == "head":
+        return {"": whole}
+    slots = np.asarray(target.tokens.image_slot)
+    return {
+        int(position if by == "position" else slots[position]): Alignment(target.position(position), np.array([origin]))
+        for position, origin in zip(whole.group.positions, whole.sources, strict=True)
+        if by == "position" or slots[position] >= 0
+    }
+
+
+def patch_result(
+    model: Model,
+    params: Params,
+    source: Prompt,
+    target: Prompt,
+    effects: xr.DataArray,
+    metric: MetricLike,
+    direction: str,
+    options: Options,
+) -> xr.Dataset:
+    """Adds the source run's value. As everywhere in the sweep, the metric's baseline is the unpatched target run."""
+    ours, theirs, cache = as_metric(metric, target), as_metric(metric, source), options.get("cache")
+    fixed = options.get("fixed")
+    edits = as_edits(fixed(source)) if callable(fixed) else ()
+    seen = (
+        model.apply(params, source, edits, theirs.capture)
+        if edits
+        else observe(model, params, source, theirs.capture, cache)
+    )
+    own = np.asarray(theirs(observe(model, params, target, ours.capture, cache), seen), np.float32)
+    name, unpatched = effects.attrs["metric"], effects.baseline.variable
+    if not np.isfinite(own).all():
+        raise InputError(f"The unedited {name} is not finite. Check the weights and the metric.")
+    effects = effects.drop_vars("baseline")
+    clean, corrupt = (own, unpatched.values) if direction == "denoise" else (unpatched.values, own)
+    return xr.Dataset(
+        {
+            "clean": (unpatched.dims, clean, {"long_name": f"clean {name}"}),
+            "corrupt": (unpatched.dims, corrupt, {"long_name": f"corrupt {name}"}),
+            "patched": (effects + unpatched).assign_attrs(long_name=f"patched {name}", metric=name),
+            "effect": effects,
+        }
+    )
+
+
+def _patcher(
+    model: Model,
+    params: Params,
+    source: Prompt,
+    target: Prompt,
+    site: str,
+    parts: dict[Any, Alignment],
+    cache: PrefixCache,
+) -> Callable[[Any, int, int | None], Edit]:
+    """A function from a part's label, a layer and perhaps a head to the edit that patches them."""
+    if site in MAP_SITES:  # only the rows in use: all of them would be layers x heads x tokens x tokens
+        rows = np.unique(np.concatenate([part.sources for part in parts.values()]))
+        wanted: Group = source.position(*rows)
+        values = pad_to(
+            observe(model, params, source, Capture(**{site: wanted}), cache).captured[site], target.tokens.length, -1
+        )
+    else:
+        values = activations(model, params, source, site, cache)
+
+    def patch(label: Any, layer: int, head: int | None) -> Edit:
+        part, own = parts[label], values[layer] if head is None else values[layer, head]
+        if site in MAP_SITES:
+            own = own[..., np.searchsorted(rows, part.sources), :]
+        else:
+            own = own[..., part.sources, :] if len(part.sources) == 1 else part.place(own)
+        return replace(site, own, layers=layer, heads=head, at=part.group)
+
+    return patch
