@@ -25,6 +25,8 @@ _MODULES = {
     "sweeps.lens": ("direct_effects", "logit_lens"),
     "sweeps.means": ("mean_activations", "mean_difference"),
     "sweeps.saved": ("Direction", "HeadSet"),
+    "sweeps.study": ("Study",),
+    "datasets.examples": ("Example",),
     "reports.report": ("write_report",),
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}

@@ -32,6 +32,7 @@ class DecoderConfig:
     tied: bool = False
     extra_embeddings: int = 0  # input rows that the head lacks
     add_image_features: bool = False  # added to the placeholder's embedding instead of replacing it
+    widened: bool = False  # compute in float32 from bfloat16 weights, a layer at a time, to measure rounding noise
 
     @property
     def position_axes(self) -> int:

@@ -31,6 +31,10 @@ def catalogue() -> list[tuple[type[Family], Published]]:
     return [(family, record) for family in families() for record in vars(family).get("published", ())]
 
 
+def records() -> list[dict[str, Any]]:
+    return [{"name": record.name, "family": family.name, **vars(record)} for family, record in catalogue()]
+
+
 def family_of(settings: Mapping[str, Any]) -> type[Family]:
     if settings.get("quantization_config"):
         raise InputError("The config setting quantization_config is not implemented. Use the unquantized checkpoint.")

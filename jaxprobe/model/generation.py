@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxprobe.core.buckets import length_bucket
 from jaxprobe.core.captures import Capture, Probe
+from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edits
 from jaxprobe.core.errors import InputError
 from jaxprobe.core.groups import Group
@@ -42,12 +43,7 @@ def generate(
     An edit reaches the new tokens if its group does: `prompt.reply` is only those, `~prompt.reply` only the prompt.
     """
     edits, probes = model.checked(prompt, edits, capture, generating=True)
-    ends = np.atleast_1d(prompt.inputs.scoring.reads[..., 0]) + 1
-    if not 1 <= max_new_tokens <= model.config.context - ends.max():
-        raise InputError(
-            f"max-new-tokens must lie between 1 and {model.config.context - ends.max():,}, which is what the prompt "
-            f"leaves of the model's context length; it is {max_new_tokens:,}."
-        )
+    ends = check_room(model.config, prompt, max_new_tokens)
     probes = tuple(_on_prompt(probe, prompt) for probe in probes)
     inputs = model.encode(params, prompt).inputs
     if not prompt.is_batch:
@@ -68,6 +64,17 @@ def generate(
         seen = {probe.site: _trim(probe, captured[probe.site][row], row, ends[row], count - 1) for probe in probes}
         generations.append(Generation(text, ids, logprobs, not stopped, Captured(seen)))
     return generations if prompt.is_batch else generations[0]
+
+
+def check_room(config: DecoderConfig, prompt: Prompt, max_new_tokens: int) -> Int[np.ndarray, " batch"]:
+    """Each row's length."""
+    ends = np.atleast_1d(prompt.inputs.scoring.reads[..., 0]) + 1
+    if not 1 <= max_new_tokens <= config.context - ends.max():
+        raise InputError(
+            f"max-new-tokens must lie between 1 and {config.context - ends.max():,}, which is what the prompt "
+            f"leaves of the model's context length; it is {max_new_tokens:,}."
+        )
+    return ends
 
 
 def _as_row(tree: Any) -> Any:

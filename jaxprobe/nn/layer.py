@@ -50,6 +50,8 @@ def decoder_layer(
 ) -> tuple[Float[Array, "row width"], KeyValues]:
     """One layer over the tokens from `taps.start`. Given `rows`, the other tokens only supply keys and values."""
     config = taps.config
+    if config.widened:
+        weights = {name: array.astype(jnp.float32) for name, array in weights.items()}
     positions = taps.start + jnp.arange(len(x))
     x = taps("resid_pre", x, positions)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from PIL import Image
 
 from jaxprobe.core.errors import InputError
 from jaxprobe.prompts.chat import Chat, Range
-from jaxprobe.prompts.images import image_digest
 from jaxprobe.prompts.layout import ImageLayout
 
 # Letters and digits of scripts that put spaces between words: all below the Thai block.
@@ -25,11 +23,8 @@ _WORD = r"[^\W_\u0e00-\U0010ffff]"
 class PlacedImage:
     picture: Image.Image
     layout: ImageLayout
+    digest: str  # of the picture's pixels
     positions: Int[np.ndarray, " token"]
-
-    @cached_property
-    def digest(self) -> str:
-        return image_digest(self.picture)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.errors import InputError
 from jaxprobe.core.inputs import Inputs
 from jaxprobe.prompts.chat import Chat, Rendered
-from jaxprobe.prompts.images import ImageLike
+from jaxprobe.prompts.images import ImageLike, image_digest
 from jaxprobe.prompts.layout import ImageLayout, Preprocessing
 from jaxprobe.prompts.messages import Conversation, as_messages, check_text
 from jaxprobe.prompts.notes import Notes, PlacedImage, overlapping
@@ -36,6 +36,7 @@ class Processor:
     ) -> None:
         self._config, self._chat, self._lay_out = config, chat, lay_out
         self._encoder = TextEncoder(chat.tokenizer, chat.adds_start)
+        self._latest: tuple[str, ImageLayout] | None = None
         self.tokenizer = chat.tokenizer
         self.options = options
         self.fingerprint = fingerprint  # of the files and options that decide what the model sees
@@ -61,7 +62,8 @@ class Processor:
         )
         messages = as_messages(question, given)
         pictures = [part for message in messages for part in message.parts if not isinstance(part, str)]
-        layouts = [self._layout(picture) for picture in pictures]
+        digests = [image_digest(picture) for picture in pictures]
+        layouts = list(map(self._layout, pictures, digests))
         rendered = self._chat.render(messages, [layout.text for layout in layouts])
         if not rendered.written and not pictures:
             raise InputError("The prompt is empty. Give a question.")
@@ -83,14 +85,17 @@ class Processor:
             tokens, written = tokens + own, (*written, (max(begins, len(rendered.text)), len(text)))
             labels = _labels(response, spans, _offsets(own) - begins)
         ends = np.cumsum([len(layout.geometry.rectangles) for layout in layouts], dtype=int)
-        images = tuple(map(PlacedImage, pictures, layouts, np.split(image_positions, ends[:-1])))
+        images = tuple(map(PlacedImage, pictures, layouts, digests, np.split(image_positions, ends[:-1])))
         notes = Notes(self._chat, text, _offsets(tokens), written, images, tuple(replies), labels, extra or {})
         return Prompt(Inputs(*packed, pixels=tuple(layout.pixels for layout in layouts)), (notes,))
 
-    def _layout(self, picture: Image.Image) -> ImageLayout:
+    def _layout(self, picture: Image.Image, digest: str) -> ImageLayout:
         if self._lay_out is None:
             raise InputError("This model reads only text. Leave out the image, or load a vision-language model.")
-        return self._lay_out(picture)
+        latest = self._latest  # questions about one picture tend to come together
+        if latest is None or latest[0] != digest:
+            latest = self._latest = digest, self._lay_out(picture)
+        return latest[1]
 
     def _continue(self, rendered: Rendered, prompt: list[Token], reply: str) -> tuple[str, list[Token]]:
         """The text with a reply, and the reply's tokens as they fall in that context."""

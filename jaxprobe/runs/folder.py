@@ -55,9 +55,12 @@ class RunFolder:
             yield cls(storage, manifest)
 
     @staticmethod
-    def check(path: str | os.PathLike[str], command: str, partial_identity: Mapping[str, Any]) -> None:
-        """Refuse early a folder that `claim` would refuse, going by the keys given. Writes nothing."""
-        _resumable(Storage(path), command, partial_identity, partial=True)
+    def check(path: str | os.PathLike[str], command: str, partial_identity: Mapping[str, Any]) -> bool:
+        """Refuse early a folder that `claim` would refuse, going by the keys given. Writes nothing.
+
+        Returns whether there is a run to resume.
+        """
+        return _resumable(Storage(path), command, partial_identity, partial=True) is not None
 
     @property
     def path(self) -> Path:

@@ -121,7 +121,7 @@ def sweep_head_set(
             "controls": (("control", "draw", *effects.dims[1:]), drawn, effects.attrs),
         },
         {"set": ["chosen", "random", "same-layer"], "control": ["random", "same-layer"], "k": ks},
-    )
+    ).assign_coords({name: effects[name].variable for name in ["noise_floor"] if name in effects.coords})
 
 
 def control_sets(

@@ -4,8 +4,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edit, block
 from jaxprobe.core.errors import InputError, unknown
+from jaxprobe.core.groups import Group
 from jaxprobe.core.indices import Indices
 from jaxprobe.core.metrics import MetricLike, margin
 from jaxprobe.model.model import Model, Params
@@ -34,13 +36,7 @@ def sweep_knockout(
     """
     check_single(prompt)
     config = model.config
-    if by not in ("layer", "head"):
-        raise unknown("thing to knock out by", by, ("layer", "head"))
-    if not 1 <= window <= config.layers:
-        raise InputError(f"The window is {window} layers; it must lie between 1 and {config.layers}.")
-    queries, sources = select(prompt, at), select(prompt, keys)
-    if len(queries.positions) and len(sources.positions) and sources.positions[0] > queries.positions[-1]:
-        raise InputError("Every key follows every query, so there is no attention to block. Exchange the two groups.")
+    queries, sources = check_knockout(config, prompt, at, keys, by, window)
     over = {"layer": chosen_layers(model, layers)} | ({"head": list(range(config.heads))} if by == "head" else {})
 
     def knock_out(layer: int, head: int | None = None) -> Edit:
@@ -49,3 +45,17 @@ def sweep_knockout(
         return block(queries, sources, layers=inside, heads=head).replace(active=inside == around)
 
     return sweep(model, params, prompt, knock_out, metric, over=over, **options)
+
+
+def check_knockout(
+    config: DecoderConfig, prompt: Prompt, at: Selector, keys: Selector, by: str, window: int
+) -> tuple[Group, Group]:
+    """The queries and the keys. It needs no weights, so it can check a dataset."""
+    if by not in ("layer", "head"):
+        raise unknown("thing to knock out by", by, ("layer", "head"))
+    if not 1 <= window <= config.layers:
+        raise InputError(f"The window is {window} layers; it must lie between 1 and {config.layers}.")
+    queries, sources = select(prompt, at), select(prompt, keys)
+    if len(queries.positions) and len(sources.positions) and sources.positions[0] > queries.positions[-1]:
+        raise InputError("Every key follows every query, so there is no attention to block. Exchange the two groups.")
+    return queries, sources

@@ -40,7 +40,7 @@ def logit_lens(
     `margin` between their first tokens.
     """
     check_single(prompt)
-    chosen, group, targets = chosen_layers(model, layers), select(prompt, at), _first_tokens(prompt)
+    chosen, group, targets = chosen_layers(model, layers), select(prompt, at), first_tokens(prompt)
     model.checked(prompt, None, Capture(resid_post=group))
     resid = activations(model, params, prompt, "resid_post", cache)[np.ix_(chosen, group.positions)]
     rows = resid.reshape(-1, resid.shape[-1])
@@ -64,11 +64,11 @@ def logit_lens(
 def direct_effects(model: Model, params: Params, prompt: Prompt, *, cache: PrefixCache | None = None) -> xr.Dataset:
     """What each part writes straight into the first answer's first logit, less the second answer's if there is one.
 
-    With the final norm's scale held fixed, `heads[layer, head]`, `mlps[layer]` and `rest` (the embedding and any
+    With the final norm's scale held fixed, `effect[layer, head]`, `mlps[layer]` and `rest` (the embedding and any
     attention biases) add up to `total`.
     """
     check_single(prompt)
-    targets = _first_tokens(prompt)
+    targets = first_tokens(prompt)
     if not len(targets):
         raise InputError("Direct effects need a prompt with an answer.")
     last = prompt.last
@@ -79,7 +79,7 @@ def direct_effects(model: Model, params: Params, prompt: Prompt, *, cache: Prefi
     what = "logit difference" if len(targets) > 1 else "logit"
     return xr.Dataset(
         {
-            "heads": (("layer", "head"), heads, {"long_name": f"each head's direct effect on the {what}"}),
+            "effect": (("layer", "head"), heads, {"long_name": f"each head's direct effect on the {what}"}),
             "mlps": ("layer", mlps, {"long_name": f"each MLP's direct effect on the {what}"}),
             "rest": ((), total - heads.sum() - mlps.sum(), {"long_name": "direct effect of embedding and biases"}),
             "total": ((), total, {"long_name": what}),
@@ -88,7 +88,7 @@ def direct_effects(model: Model, params: Params, prompt: Prompt, *, cache: Prefi
     )
 
 
-def _first_tokens(prompt: Prompt) -> Int[np.ndarray, " answer"]:
+def first_tokens(prompt: Prompt) -> Int[np.ndarray, " answer"]:
     targets = np.asarray(prompt.inputs.scoring.targets)[:2, 0]
     if len(targets) == 2 and targets[0] == targets[1]:
         raise InputError("The two answers begin with the same token, which the lens cannot tell apart. Reword them.")

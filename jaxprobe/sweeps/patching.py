@@ -54,7 +54,7 @@ def sweep_patch(
         The metric's `clean`, `corrupt` and `patched` values, and `effect`: the patched less the unpatched run's.
     """
     source, target = source_and_target(clean, corrupt, direction)
-    site = site or ("z" if by == "head" else "resid_post")
+    site = patched_site(by, site)
     parts = patch_parts(source, target, by, groups, at, site)
     over: dict[str, Any] = {"layer": chosen_layers(model, layers)}
     cache = options["cache"] = options.get("cache") or PrefixCache()
@@ -91,6 +91,10 @@ def freeze_attention(
     rows = True if np.array_equal(group.mask, group.real) else group
     pattern = observe(model, params, prompt, Capture(pattern=rows, layers=layers), cache).pattern
     return replace("pattern", pattern, layers=layers, at=group)
+
+
+def patched_site(by: str, site: str | None) -> str:
+    return site or ("z" if by == "head" else "resid_post")
 
 
 def source_and_target(clean: Prompt, corrupt: Prompt, direction: str) -> tuple[Prompt, Prompt]:

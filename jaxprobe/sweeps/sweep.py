@@ -18,6 +18,7 @@ from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.sweeps.clean import PrefixCache
 from jaxprobe.sweeps.engine import Variant, prepare
+from jaxprobe.sweeps.noise import is_rounded, measure_noise
 
 Fixed = Edits | Callable[[Prompt], Edits]
 
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     fixed: Fixed
     cache: PrefixCache | None
     progress: bool | None
+    noise_floor: bool
 
 
 def sweep(
@@ -41,17 +43,20 @@ def sweep(
     fixed: Fixed = None,
     cache: PrefixCache | None = None,
     progress: bool | None = None,
+    noise_floor: bool = False,
 ) -> Any:
     """The change in `metric` under each variant, as a `DataArray` with the unedited value in its `baseline`.
 
     Args:
         edits: A function that takes one label of each dimension in `over` by name and returns that cell's edits;
             or a list of variants; or an edit with a leading batch axis, as `jax.vmap(jp.mask_heads)(masks)` gives.
-        metric: If it returns a dict or other pytree, the result is a `Dataset` with one variable for each leaf, and
-            `<name>_baseline` beside it.
+        metric: If it returns more than one number, the result is a `Dataset`: `effect` and `baseline` for an array,
+            `<name>` and `<name>_baseline` for each leaf of a pytree.
         over: The labels of each dimension. Without it, variants are numbered.
         fixed: Edits that the baseline and every variant have, applied first; or a function that makes them.
         progress: Show a bar. By default, only on a terminal.
+        noise_floor: With bfloat16 weights, redo a few cells in float32 arithmetic and give the largest difference as
+            the coordinate `noise_floor`.
     """
     check_single(prompt)
     labels = None if over is None else {name: list(values) for name, values in over.items()}
@@ -61,18 +66,28 @@ def sweep(
         sizes = {name: len(values) for name, values in labels.items()}
         raise InputError(f"There are {len(variants)} variants for the labels {sizes}. Give one for each, and some.")
     bound = as_metric(metric, prompt)
+    common = as_edits(fixed(prompt) if callable(fixed) else fixed)
     with progress_bar("Sweeping", progress) as advance:
-        common = as_edits(fixed(prompt) if callable(fixed) else fixed)
-        baseline, effects = prepare(model, params, prompt, variants, bound, common, cache).run(advance)
+        prepared = prepare(model, params, prompt, variants, bound, common, cache)
+        baseline, effects = prepared.run(advance)
 
+    result: xr.DataArray | xr.Dataset
     if isinstance(effects, np.ndarray):
         effect, unedited = _labelled("effect", bound.name, baseline, effects, labels)
-        return effect.assign_coords(baseline=unedited)
-    variables = {}
-    for (path, own), values in zip(jax.tree.leaves_with_path(baseline), jax.tree.leaves(effects), strict=True):
-        name = jax.tree_util.keystr(path, simple=True, separator="_")
-        variables[name], variables[f"{name}_baseline"] = _labelled(name, name, own, values, labels)
-    return xr.Dataset(variables)
+        result = (
+            effect.assign_coords(baseline=unedited)
+            if unedited.ndim == 0
+            else xr.Dataset({"effect": effect, "baseline": unedited})
+        )
+    else:
+        result = xr.Dataset()
+        for (path, own), values in zip(jax.tree.leaves_with_path(baseline), jax.tree.leaves(effects), strict=True):
+            name = jax.tree_util.keystr(path, simple=True, separator="_")
+            result[name], result[f"{name}_baseline"] = _labelled(name, name, own, values, labels)
+    if noise_floor and is_rounded(params):
+        about = {"long_name": "bfloat16 noise floor"}
+        result = result.assign_coords(noise_floor=((), measure_noise(prepared, variants, effects), about))
+    return result
 
 
 def check_single(prompt: Prompt) -> None:
@@ -87,16 +102,14 @@ def chosen_layers(model: Model, layers: Indices) -> list[int]:
 
 
 def as_dataset(result: xr.DataArray | xr.Dataset) -> xr.Dataset:
-    """A sweep's result with `baseline` as a variable."""
-    if isinstance(result, xr.Dataset):
-        return result
-    dataset = result.to_dataset(name=result.name or "effect")
-    return dataset.reset_coords("baseline") if "baseline" in dataset.coords else dataset
+    """A sweep's result with `baseline` and any `noise_floor` as variables."""
+    dataset = result if isinstance(result, xr.Dataset) else result.to_dataset(name=result.name or "effect")
+    return dataset.reset_coords([name for name in ("baseline", "noise_floor") if name in dataset.coords])
 
 
 def single_valued(result: xr.DataArray | xr.Dataset, what: str) -> xr.DataArray:
     if isinstance(result, xr.Dataset):
-        raise InputError(f"{what} needs a metric that returns one array. For a dict of them, use jp.sweep.")
+        raise InputError(f"{what} needs a metric that returns one number. For several, use jp.sweep.")
     return result
 
 

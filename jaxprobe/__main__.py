@@ -1,0 +1,3 @@
+from jaxprobe.cli.main import main
+
+main()

@@ -1,0 +1,74 @@
+"""One run of a command: all checks first, then the model, the work, the report and the printed result."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from jaxprobe.checkpoints.locating import locate
+from jaxprobe.cli import parsing, printing
+from jaxprobe.cli.options import ModelFlags, QuestionFlags
+from jaxprobe.core.dtypes import as_dtype
+from jaxprobe.datasets.examples import Example
+from jaxprobe.model.loading import load_processor, load_weights
+from jaxprobe.reports.report import write_report
+from jaxprobe.runs.folder import RunFolder
+from jaxprobe.sweeps.cases import Case, check_cases
+from jaxprobe.sweeps.seen import views
+from jaxprobe.sweeps.study import Study, early_identity
+
+
+class Job:
+    def __init__(
+        self,
+        command: str,
+        model: ModelFlags,
+        flags: QuestionFlags,
+        examples: Sequence[Example],
+        settings: Mapping[str, Any],
+        always_stored: bool = True,
+    ) -> None:
+        self.command, self.flags, self.examples, self.settings = command, flags, examples, settings
+        self.is_dataset = flags.data is not None
+        self._seed = getattr(flags, "seed", 0)
+        self._dtype = None if model.dtype is None else as_dtype(model.dtype)
+        options = parsing.preprocessing(model)
+        identity = early_identity(examples, settings, self._seed)
+        self.out = flags.out
+        if self.out is None and always_stored:
+            digest = hashlib.sha256(json.dumps([identity, vars(model)], sort_keys=True).encode()).hexdigest()
+            self.out = Path("runs") / f"{command.split()[-1]}-{digest[:8]}"
+        self._resumes = self.out is not None and RunFolder.check(self.out, command, identity)
+        self._checkpoint = locate(model.model, adapter=model.adapter)
+        self.config = self._checkpoint.family.decoder
+        self._processor = load_processor(self._checkpoint, options)
+
+    @contextmanager
+    def study(self, check: Callable[[Case], int | None]) -> Iterator[Study]:
+        """Check every example, and only then load the weights."""
+        if not self._resumes:  # a run's first start has checked them
+            check_cases(self._processor, self.examples, check, progress=self.is_dataset)
+        model, params = load_weights(self._checkpoint, self._dtype)
+        common: dict[str, Any] = {"name": self.command, "settings": self.settings, "seed": self._seed, "progress": True}
+        with Study(model, params, self._processor, self.examples, self.out, **common) as study:
+            yield study
+
+    def combine(self, study: Study, per_example: xr.Dataset) -> xr.Dataset:
+        return study.summarise(per_example) if self.is_dataset else per_example.isel(example=0, drop=True)
+
+    def store(self, study: Study, result: xr.Dataset) -> tuple[xr.Dataset, Path | None]:
+        if self.out is None:
+            return result, None
+        return study.finish(result, views(study, result.get("effect"))), write_report(self.out)
+
+    def finish(self, study: Study, result: xr.Dataset) -> None:
+        result, report = self.store(study, result)
+        if self.flags.json:
+            printing.print_json(printing.as_json(result))
+        else:
+            printing.print_result(result)
+            print(f"Report: {report}")

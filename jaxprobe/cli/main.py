@@ -1,0 +1,138 @@
+"""The `jaxprobe` command. The work is imported only when a command runs."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from jaxprobe.cli import printing, sweep
+from jaxprobe.cli.options import (
+    GROUPS,
+    Adapter,
+    AllowOtherModel,
+    Dtype,
+    Json,
+    ModelFlags,
+    PreprocessingFlags,
+    QuestionFlags,
+    with_flag_groups,
+)
+from jaxprobe.core.errors import InputError
+
+app = Typer(
+    help="Look inside vision-language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(sweep.app, name="sweep")
+
+ModelArgument = Annotated[str, Argument(help="A hub id, a name from `jaxprobe models`, or a folder.")]
+
+
+@app.command()
+def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo")) -> None:
+    """Draw a scene, ask SmolVLM about it, sweep all heads and write the report."""
+    from jaxprobe.cli import run_demo
+
+    run_demo.run(out)
+
+
+@app.command()
+def models(json: Json = False) -> None:
+    """List the supported checkpoints, and how each was verified."""
+    from jaxprobe.families.registry import records
+
+    listed = records()
+    if json:
+        return printing.print_json(listed)
+    columns = ["hub_id", "family", "backbone", "layers", "heads", "verified"]
+    return printing.print_table(columns, ([record[name] for name in columns] for record in listed))
+
+
+@app.command()
+def convert(
+    model: ModelArgument,
+    out: Annotated[Path | None, Argument(help="Default: weights/<name>, where --model finds it.")] = None,
+    dtype: Annotated[str | None, Option(help="float32 or bfloat16. Default: as published.")] = None,
+    adapter: Adapter = None,
+    json: Json = False,
+) -> None:
+    """Write a self-contained Orbax checkpoint that loads offline."""
+    from jaxprobe.checkpoints import converting
+
+    folder = converting.convert(model, out, dtype=dtype, adapter=adapter, progress=True)
+    return printing.print_json({"out": str(folder)}) if json else print(f"Converted: {folder}")
+
+
+@app.command()
+@with_flag_groups
+def parity(
+    model: ModelArgument,
+    flags: PreprocessingFlags,
+    image: Annotated[Path | None, Option(help="Default: a drawn scene.")] = None,
+    prompt: Annotated[str | None, Option(help="The question to compare on.")] = None,
+    dtype: Dtype = None,
+    adapter: Adapter = None,
+    json: Json = False,
+) -> None:
+    """Compare our model with transformers, stage by stage. Exits 1 if one departs. Needs PyTorch."""
+    from jaxprobe.checkpoints.locating import locate
+    from jaxprobe.cli.parsing import preprocessing
+    from jaxprobe.model.parity import check_parity
+    from jaxprobe.model.reference import import_torch
+
+    import_torch()
+    stages = check_parity(locate(model, adapter=adapter), image, prompt, dtype, preprocessing(flags))
+    departs = next((stage.name for stage in stages if not stage.passed), None)
+    records = [vars(stage) | {"passed": stage.passed} for stage in stages]
+    if json:
+        printing.print_json({"passed": departs is None, "first_departure": departs, "stages": records})
+    else:
+        printing.print_table(
+            ["stage", "measure", "error", "tolerance", "passed"], (list(each.values()) for each in records)
+        )
+    verdict = "Every stage matches PyTorch." if departs is None else f"The first stage that departs: {departs}."
+    print(verdict, file=sys.stderr if json else sys.stdout)
+    raise Exit(departs is not None)
+
+
+@app.command()
+@with_flag_groups
+def ask(
+    model: ModelFlags,
+    flags: QuestionFlags,
+    max_new_tokens: Annotated[int, Option(min=1, help="Stop after this many.")] = 64,
+    heads: Annotated[str | None, Option(help="Ablate a saved head set, or a list such as 20.10,20.12.")] = None,
+    direction: Annotated[Path | None, Option(help="Apply a saved direction.")] = None,
+    scale: Annotated[float | None, Option(help="In place of the saved scale.")] = None,
+    at: Annotated[str | None, Option(help=f"In place of the saved tokens: {GROUPS}.")] = None,
+    during: Annotated[str, Option(help="Edit the prompt, the new tokens, or both.")] = "both",
+    batch_size: Annotated[int, Option(min=1, help="Examples generated together.")] = 8,
+    allow_other_model: AllowOtherModel = False,
+) -> None:
+    """Generate greedily; with an edit, beside the unedited answer."""
+    from jaxprobe.cli import run_ask
+
+    run_ask.run(model, flags, max_new_tokens, heads, direction, scale, at, during, batch_size, allow_other_model)
+
+
+@app.command()
+def report(run: Annotated[Path, Argument(help="A finished run folder.")], json: Json = False) -> None:
+    """Draw a run's report again."""
+    from jaxprobe.reports.report import write_report
+
+    path = write_report(run)
+    return printing.print_json({"report": str(path)}) if json else print(f"Report: {path}")
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        app()
+    except InputError as error:
+        print(f"jaxprobe: {printing.printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

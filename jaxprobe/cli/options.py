@@ -1,0 +1,95 @@
+"""Flags that several commands share. This module stays light, so that `--help` is quick."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
+Dtype = Annotated[str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU where it fits.")]
+Adapter = Annotated[str | None, Option(metavar="DIR", help="A PEFT LoRA to merge into the weights.")]
+AllowOtherModel = Annotated[
+    bool, Option("--allow-other-model", help="Accept a saved file made for other weights of the same shape.")
+]
+GROUPS = "all, image, text, last, reply, prompt, span:WORDS, box:L:T:R:B or position:N, joined by +"
+
+
+def _model(help: str, **settings: Any) -> Any:
+    return Option(help=help, rich_help_panel="Model", **settings)
+
+
+def _input(help: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Input and output", **settings)
+
+
+@dataclass(frozen=True)
+class PreprocessingFlags:
+    max_image_tokens: Annotated[int | None, _model("Use the largest image size within this many tokens.", min=1)] = None
+    image_fit: Annotated[str | None, _model("crop, pad or stretch, for models with a square input.")] = None
+    system_prompt: Annotated[str | None, _model("In place of the checkpoint's own.")] = None
+    template: Annotated[str | None, _model("A Jinja chat template, or a file that holds one.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(PreprocessingFlags):
+    model: Annotated[str, _model("A hub id, a name from `jaxprobe models`, or a folder.", show_default=False)]
+    adapter: Annotated[str | None, _model("A PEFT LoRA to merge into the weights.", metavar="DIR")] = None
+    dtype: Annotated[str | None, _model("float32 or bfloat16. Default: float32 on a CPU where it fits.")] = None
+
+
+@dataclass(frozen=True)
+class QuestionFlags:
+    prompt: Annotated[str | None, _input("The question.")] = None
+    image: Annotated[Path | None, _input("The picture that it is about.")] = None
+    data: Annotated[Path | None, _input("A JSON Lines or CSV file of examples, in place of one prompt.")] = None
+    limit: Annotated[int | None, _input("Use only the file's first rows.", min=1)] = None
+    out: Annotated[Path | None, _input("The run folder; repeat a command to resume. Default: under runs/.")] = None
+    json: Annotated[bool, _input("Print one JSON value and nothing else.", "--json")] = False
+
+
+@dataclass(frozen=True)
+class ScoreFlags(QuestionFlags):
+    answer: Annotated[str | None, _input("The reply to score.")] = None
+    versus: Annotated[str | None, _input("The reply to compare it with.")] = None
+    response: Annotated[str | None, _input("A whole response to score, in place of an answer.")] = None
+    span: Annotated[list[str] | None, _input("Label words of the response; repeatable.", metavar="LABEL=WORDS")] = None
+    layers: Annotated[str | None, _input("Only these layers, as in 0-5,12.")] = None
+    seed: Annotated[int, _input("For splits, controls and the bootstrap.", min=0)] = 0
+
+
+@dataclass(frozen=True)
+class SweepFlags(ScoreFlags):
+    corrupt_image: Annotated[Path | None, _input("The corrupt prompt's picture.")] = None
+    corrupt_prompt: Annotated[str | None, _input("The corrupt prompt's question.")] = None
+    metric: Annotated[
+        str | None,
+        _input("margin, logprob, kl, flip, contrast:LABEL,LABEL or FILE.py:NAME. Default: margin, given --versus."),
+    ] = None
+    freeze_attention: Annotated[bool, _input("Hold attention maps at their unedited values.", "--freeze-attention")] = (
+        False
+    )
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of a dataclass parameter as a flag of its own."""
+    declared = inspect.signature(command).parameters
+    groups = {name: own.annotation for name, own in declared.items() if dataclasses.is_dataclass(own.annotation)}
+    flags = [own for name, own in declared.items() if name not in groups]
+    flags += [own for kind in groups.values() for own in inspect.signature(kind).parameters.values()]
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        built = {
+            name: kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+            for name, kind in groups.items()
+        }
+        command(**built, **values)
+
+    flat.__signature__ = inspect.Signature([own.replace(kind=own.KEYWORD_ONLY) for own in flags])  # type: ignore[attr-defined]
+    flat.__annotations__ = {own.name: own.annotation for own in flags}
+    return flat

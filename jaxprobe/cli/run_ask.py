@@ -1,0 +1,93 @@
+"""`jaxprobe ask`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxprobe.cli import parsing, printing
+from jaxprobe.cli.job import Job
+from jaxprobe.cli.options import ModelFlags, QuestionFlags
+from jaxprobe.cli.sweep_job import head_set, heads_identity
+from jaxprobe.core.edits import Edit
+from jaxprobe.core.errors import InputError, unknown
+from jaxprobe.core.groups import Group
+from jaxprobe.model.generation import check_room
+from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.prompts.selectors import select
+from jaxprobe.sweeps.asking import ask_all
+from jaxprobe.sweeps.cases import Case
+from jaxprobe.sweeps.saved import Direction, HeadSet, read_saved
+
+PHASES = ("prompt", "new", "both")
+
+
+def run(
+    model: ModelFlags,
+    flags: QuestionFlags,
+    max_new_tokens: int,
+    heads: str | None,
+    direction: Path | None,
+    scale: float | None,
+    at: str | None,
+    during: str,
+    batch_size: int,
+    allow_other_model: bool,
+) -> None:
+    if during not in PHASES:
+        raise unknown("phase", during, PHASES)
+    if not (heads or direction) and (at or scale is not None or during != "both"):
+        raise InputError("--at, --scale and --during adjust an edit. Give --heads or --direction.")
+    decoding = {"method": "greedy", "max_new_tokens": max_new_tokens, "repetition_penalty": 1.0}
+    settings = {"decoding": decoding, "batch_size": batch_size, "scale": scale, "at": at, "during": during}
+    settings |= {"heads": heads_identity(heads), "direction": direction and parsing.file_identity(direction)}
+    rules = [read_saved(direction, "direction")[0]["tokens"]] if direction else []
+    if heads:
+        rules.append("all" if parsing.head_list(heads) else read_saved(heads, "heads")[0]["tokens"])
+    rows = parsing.examples(flags, need_answer=False, need_corrupt=False)
+    unscored: dict[str, Any] = dict.fromkeys(("answer", "versus", "response", "corrupt_image", "corrupt_prompt"))
+    examples = [replace(row, spans=(), **unscored) for row in rows]
+    job = Job("ask", model, flags, examples, settings, always_stored=flags.data is not None)
+
+    def tokens(prompt: Prompt, rule: str) -> Group:
+        group = select(prompt, at or rule)
+        return group if during == "both" else group & (prompt.reply if during == "new" else ~prompt.reply)
+
+    def check(case: Case) -> None:
+        check_room(job.config, case.prompt, max_new_tokens)
+        for rule in rules:
+            tokens(case.prompt, rule)
+
+    with job.study(check) as study:
+        saved: list[HeadSet | Direction] = [head_set(heads, study.model, allow_other_model)] if heads else []
+        if direction is not None:
+            saved.append(Direction.load(direction, study.model, allow_other_model=allow_other_model))
+        saved = [each if scale is None else replace(each, scale=scale) for each in saved]
+
+        def edits(prompt: Prompt) -> list[Edit]:
+            return [each.edit(prompt, tokens(prompt, each.at)) for each in saved]
+
+        result = ask_all(study, edits if saved else None, max_new_tokens, batch_size)
+        result["prompt"] = "example", [example.prompt for example in examples]
+        result = result[["prompt", *(name for name in result.data_vars if name != "prompt")]]
+        note = f"Greedy decoding of at most {max_new_tokens} tokens, without a repetition penalty."
+        result, report = job.store(study, result.assign_attrs(notes=[note]))
+    _print(flags, result.to_dataframe().rename_axis("id").reset_index().to_dict("records"), decoding, report)
+
+
+def _print(flags: QuestionFlags, records: list[Any], decoding: dict[str, Any], report: Path | None) -> None:
+    replies = [name for name in ("answer", "edited_answer") if name in records[0]]
+    if flags.json and flags.data is not None:
+        printing.print_json({"examples": len(records), "decoding": decoding, "replies": records})
+    elif flags.json:
+        printing.print_json(
+            {name: value for name, value in records[0].items() if name != "id"} | {"decoding": decoding}
+        )
+    elif flags.data is not None:
+        rows = ([record["id"], *(record[name][:60] for name in replies)] for record in records)
+        printing.print_table(["id", *replies], rows)
+    else:
+        for name, label in zip(replies, ("Unedited: ", "Edited: ") if len(replies) > 1 else ("",), strict=True):
+            cut = " [cut at --max-new-tokens]" * records[0][name.replace("answer", "truncated")]
+            print(label + printing.printable(records[0][name]) + cut)
+    if report is not None and not flags.json:
+        print(f"Report: {report}")

@@ -1,0 +1,74 @@
+"""What the sweep commands share: the metric, the layers and frozen attention."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxprobe.cli import parsing
+from jaxprobe.cli.job import Job
+from jaxprobe.cli.options import ModelFlags, SweepFlags
+from jaxprobe.core.errors import InputError
+from jaxprobe.core.metrics import as_metric
+from jaxprobe.model.model import Model
+from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.prompts.selectors import select
+from jaxprobe.sweeps.cases import Case
+from jaxprobe.sweeps.patching import freeze_attention
+from jaxprobe.sweeps.saved import HeadSet, read_saved
+from jaxprobe.sweeps.study import Study
+
+
+class SweepJob(Job):
+    def __init__(
+        self, kind: str, model: ModelFlags, flags: SweepFlags, settings: Mapping[str, Any], need_corrupt: bool = False
+    ) -> None:
+        need_answer = flags.metric in (None, "margin", "logprob")
+        examples = parsing.examples(flags, need_answer, need_corrupt)
+        self._metric_name = flags.metric or ("margin" if any(example.versus for example in examples) else "logprob")
+        self.metric = parsing.metric(self._metric_name)
+        self._freezes = flags.freeze_attention
+        common = {
+            "metric": parsing.metric_identity(self._metric_name),
+            "layers": flags.layers,
+            "freeze_attention": flags.freeze_attention,
+        }
+        super().__init__(f"sweep {kind}", model, flags, examples, {**common, **settings})
+        self.layers = parsing.layers(flags.layers, self.config.layers)
+
+    @contextmanager
+    def study(self, check: Callable[[Case], int | None]) -> Iterator[Study]:
+        def with_metric(case: Case) -> int | None:
+            if self._metric_name == "margin" and case.example.versus is None:
+                raise InputError("The margin needs an answer and its `versus`. Give both, or use --metric logprob.")
+            as_metric(self.metric, case.prompt)
+            return check(case)
+
+        with super().study(with_metric) as study:
+            yield study
+
+    def options(self, study: Study, case: Case) -> dict[str, Any]:
+        """The arguments that every sweep takes."""
+        frozen = partial(freeze_attention, study.model, study.params, cache=study.cache)
+        return {"metric": self.metric, "fixed": frozen if self._freezes else None, **case.options}
+
+
+def check_groups(prompt: Prompt, *names: str) -> None:
+    for name in names:
+        if not len(select(prompt, name).positions):
+            raise InputError(f"The group {name} has no token: an answer's last token is never fed. Choose another.")
+
+
+def heads_identity(text: str | None) -> Any:
+    if text is None or parsing.head_list(text):
+        return text
+    if not Path(text).is_file():
+        raise InputError(f"{text!r} is neither a list of heads, such as 20.10,20.12, nor a file of them.")
+    read_saved(text, "heads")
+    return parsing.file_identity(Path(text))
+
+
+def head_set(text: str, model: Model, allow_other_model: bool) -> HeadSet:
+    listed = parsing.head_list(text)
+    return HeadSet(model, listed) if listed else HeadSet.load(text, model, allow_other_model=allow_other_model)
