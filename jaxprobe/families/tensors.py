@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -26,4 +27,15 @@ def affine_rows(ours: str, theirs: str, names: Mapping[str, str]) -> Table:
     for name, module in names.items():
         table[f"{ours}/{name}"] = Stored(f"{theirs}{module}.weight")
         table[f"{ours}/{name}_bias"] = Stored(f"{theirs}{module}.bias")
+    return table
+
+
+def fused_rows(ours: str, module: str, outputs: Mapping[str, int], inputs: int) -> Table:
+    """Rows for one linear module that holds several of ours, end to end: `outputs` gives their sizes in order."""
+    table, total, start = {}, sum(outputs.values()), 0
+    for name, size in outputs.items():
+        part = itemgetter(slice(start, start + size))
+        table[f"{ours}/{name}"] = Stored(f"{module}.weight", (total, inputs), part)
+        table[f"{ours}/{name}_bias"] = Stored(f"{module}.bias", (total,), part)
+        start += size
     return table

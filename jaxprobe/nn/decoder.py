@@ -41,7 +41,9 @@ class Decoder(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        shapes = {"embedding": (config.vocabulary + config.extra_embeddings, config.width), "norm": (config.width,)}
+        shapes = {"embedding": (config.vocabulary, config.width), "norm": (config.width,)}
+        if config.extra_embeddings:
+            shapes["extra_embedding"] = (config.extra_embeddings, config.width)
         self.ends = declare(self, "ends", shapes | ({} if config.tied else {"head": (config.vocabulary, config.width)}))
         self.layers = declare(self, "layers", layer_shapes(config), stack=config.layers)
 
@@ -61,7 +63,12 @@ class Decoder(nn.Module):
 
     def look_up(self, ids: Int[Array, "*token"]) -> Float[Array, "*token width"]:
         # Some checkpoints have no row for the image placeholder.
-        return jnp.take(self.ends["embedding"], ids, axis=0, mode="clip").astype(jnp.float32)
+        rows = jnp.take(self.ends["embedding"], ids, axis=0, mode="clip")
+        if self.config.extra_embeddings:
+            past = jnp.asarray(ids) - self.config.vocabulary
+            extra = jnp.take(self.ends["extra_embedding"], past, axis=0, mode="clip")
+            rows = jnp.where(past[..., None] >= 0, extra, rows)
+        return rows.astype(jnp.float32)
 
     def run(
         self,

@@ -103,6 +103,7 @@ class VitConfig:
     class_token: bool = False
     first_norm: bool = False
     final_norm: bool = False
+    second_block: int | None = None  # an earlier block, whose output is joined on behind the features
 
     @property
     def grid(self) -> int:
@@ -119,7 +120,8 @@ class Vit(nn.Module):
         """Patch features in raster order, without the class token."""
         config, blocks = self.config, self.config.blocks
         width, patch = blocks.width, config.patch_size
-        shapes = {"patch": (width, 3 * patch * patch), "positions": (config.grid**2 + config.class_token, width)}
+        tokens = config.grid**2 + config.class_token
+        shapes: dict[str, tuple[int, ...]] = {"patch": (width, 3 * patch * patch), "positions": (tokens, width)}
         vectors = ["patch_bias"] * config.patch_bias + ["class_token"] * config.class_token
         shapes |= dict.fromkeys(vectors, (width,))
         for name in ["first_norm"] * config.first_norm + ["final_norm"] * config.final_norm:
@@ -136,9 +138,13 @@ class Vit(nn.Module):
             x = blocks.norm(x, ends, "first_norm")
         # One tile at a time: a tile already fills the matmul units, and memory stays that of one.
         each_tile = nn.scan(
-            lambda module, _, tile: (None, module(tile)[0]), variable_broadcast="params", split_rngs={"params": False}
+            lambda module, _, tile: (None, module(tile, keep=config.second_block)),
+            variable_broadcast="params",
+            split_rngs={"params": False},
         )
-        _, x = each_tile(Blocks(blocks, name="blocks"), None, x)
+        _, (x, second) = each_tile(Blocks(blocks, name="blocks"), None, x)
         if config.final_norm:
             x = blocks.norm(x, ends, "final_norm")
+        if config.second_block is not None:
+            x = jnp.concatenate([x, second], -1)
         return x[:, int(config.class_token) :]
