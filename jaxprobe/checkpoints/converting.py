@@ -13,13 +13,21 @@ from jaxprobe.core.progress import progress_bar
 
 
 def convert(
-    model: ModelName, out: str | os.PathLike[str] | None = None, *, dtype: Any = None, progress: bool = False
+    model: ModelName,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    dtype: Any = None,
+    adapter: ModelName | None = None,
+    progress: bool = False,
 ) -> Path:
-    """Write a self-contained checkpoint to `out`, by default `weights/<name>`. Without `dtype`, nothing is rounded."""
+    """Write a self-contained checkpoint to `out`, by default `weights/<name>`. Without `dtype`, nothing is rounded.
+
+    `adapter` is a PEFT LoRA to merge in; the default folder is then `weights/<name>+<adapter's name>`.
+    """
     chosen = None if dtype is None else as_dtype(dtype)
     if out is not None:
         _check_free(Path(out))
-    checkpoint = locate(model, prefer_converted=False)
+    checkpoint = locate(model, prefer_converted=False, adapter=adapter)
     folder = weights_folder() / checkpoint.name.rpartition("/")[2] if out is None else Path(out)
     _check_free(folder)
     checkpoint.family.chat()  # a checkpoint without its tokenizer would convert, and never load
@@ -27,6 +35,7 @@ def convert(
         "name": checkpoint.name,
         "source": checkpoint.source,
         "revision": checkpoint.revision,
+        "adapters": checkpoint.adapters,
         "written_by": f"jaxprobe {version('jaxprobe')}",
     }
     with progress_bar("Converting", progress) as advance:

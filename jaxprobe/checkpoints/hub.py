@@ -7,6 +7,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
+from jaxprobe.checkpoints.pickled import require_torch
+from jaxprobe.checkpoints.published import PICKLES, SAFETENSORS
 from jaxprobe.core.errors import InputError
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
@@ -21,6 +23,14 @@ def fetch(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> 
                 hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(_ELSEWHERE)
             )
         )
+
+
+def fetch_weights(hub_id: str, folder: Path) -> None:
+    """Add the weights to a folder from `fetch`: safetensors, or pickles where there are none."""
+    fetch(hub_id, [SAFETENSORS], revision=folder.name)
+    if not any(folder.glob(SAFETENSORS)):
+        require_torch(hub_id)  # before the download, not after
+        fetch(hub_id, [PICKLES], revision=folder.name)
 
 
 @contextmanager

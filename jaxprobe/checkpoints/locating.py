@@ -1,53 +1,128 @@
 """Finding a checkpoint by hub id, short name or folder, converted or not."""
 
 import os
-from dataclasses import dataclass
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
-from jaxprobe.checkpoints import hub
+from jaxprobe.checkpoints import adapters, hub
 from jaxprobe.checkpoints.converted import is_converted, read_manifest, stored_parameters
 from jaxprobe.checkpoints.mapping import Parameter, map_tensors, parameter_shapes
-from jaxprobe.checkpoints.published import WEIGHT_FILES, list_tensors
+from jaxprobe.checkpoints.merging import merge
+from jaxprobe.checkpoints.published import Tensor, holds_weights, list_tensors
 from jaxprobe.core.errors import InputError
-from jaxprobe.families.family import Family
+from jaxprobe.families.family import COMPANION, LOADED_AS, Companion, Family
 from jaxprobe.families.registry import catalogue, family_of
 from jaxprobe.families.settings import read_json
 
-_NOT_SETTINGS = ("*.index.json", "trainer_state.json")
+_NOT_SETTINGS = ("*.index.json", "trainer_state.json", adapters.ADAPTER_CONFIG)
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
 
 ModelName = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # the hub id, or the published folder's name
+    name: str  # the hub id, or the published folder's name; then "+" and each adapter's
     source: str  # the hub id or folder from which the published files can be had
     revision: str | None
     family: Family
     parameters: dict[str, Parameter]
     converted: bool = False
+    adapters: tuple[str, ...] = ()  # the folder, or hub id and revision, of each adapter that is merged in
 
     @property
     def files(self) -> dict[str, Path]:
         """The config, tokenizer and processor files."""
+        folders = {"": self.family.folder}
+        if self.family.companion(self.family.settings):
+            folders[f"{COMPANION}/"] = self.family.companion_folder
         return {
-            path.name: path
-            for path in sorted(self.family.folder.iterdir())
+            prefix + path.name: path
+            for prefix, folder in folders.items()
+            for path in sorted(folder.iterdir())
             if _matches(path, hub.SMALL_FILES) and not _matches(path, _NOT_SETTINGS)
         }
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A local folder, or the cache folder of a hub repository whose small files have been fetched."""
+
+    folder: Path
+    hub_id: str | None = None
+
+    @classmethod
+    def on_hub(cls, name: str) -> "Repository":
+        hub_id, _, revision = name.partition("@")
+        return cls(hub.fetch(hub_id, hub.SMALL_FILES, revision or None), hub_id)
+
+    @property
+    def name(self) -> str:
+        return self.hub_id or self.folder.resolve().name
+
+    @property
+    def source(self) -> str:
+        return self.hub_id or str(self.folder.resolve())
+
+    @property
+    def revision(self) -> str | None:
+        return self.folder.name if self.hub_id else None
+
+    def tensors(self) -> dict[str, Tensor]:
+        if self.hub_id:
+            hub.fetch_weights(self.hub_id, self.folder)
+        return list_tensors(self.folder)
 
 
 def weights_folder() -> Path:
     return Path(os.environ.get("JAXPROBE_WEIGHTS", "weights"))
 
 
-def locate(model: ModelName, prefer_converted: bool = True) -> Checkpoint:
+def locate(model: ModelName, prefer_converted: bool = True, adapter: ModelName | None = None) -> Checkpoint:
+    """`adapter` is a PEFT LoRA's folder or hub id. An adapter in the model's own folder is merged unasked."""
+    given = None if adapter is None else find_adapter(adapter)  # refused before any weights are fetched
+    repository = _find(model, prefer_converted)
+    if not adapters.holds_adapter(repository.folder):
+        return _adapted(_read(repository), given)
+    if given is not None and given.folder.resolve() != repository.folder.resolve():
+        raise InputError(f"{repository.source} already holds an adapter. Give its base, or convert it first.")
+    config = _fetch_adapter(repository)
+    if _has_weights(repository):
+        if given is None:
+            warnings.warn(
+                f"{repository.source} holds an adapter beside its weights, and it is merged in. "
+                "If the weights already include it, move the adapter's files away.",
+                stacklevel=2,
+            )
+        return _adapted(_read(repository), repository)
+    return _adapted(_read(_base_of(repository, config, prefer_converted)), repository)
+
+
+def find_adapter(adapter: ModelName) -> Repository:
+    folder = Path(adapter).expanduser()
+    if os.fspath(adapter) and folder.is_dir():
+        repository = Repository(folder)
+    elif isinstance(adapter, str) and _HUB_ID.fullmatch(adapter) and not folder.parent.exists():
+        repository = Repository.on_hub(adapter)
+    else:
+        raise InputError(f"There is no adapter folder at {folder}. Give the folder that PEFT's save_pretrained wrote.")
+    _fetch_adapter(repository)
+    return repository
+
+
+def with_adapter(checkpoint: Checkpoint, adapter: ModelName | None) -> Checkpoint:
+    return checkpoint if adapter is None else _adapted(checkpoint, find_adapter(adapter))
+
+
+def _find(model: ModelName, prefer_converted: bool) -> Repository:
     folder = Path(model).expanduser()
     if os.fspath(model) and folder.is_dir():
-        if is_converted(folder):
-            return _converted(folder)
-        return _published(folder, folder.resolve().name, str(folder.resolve()), None)
+        return Repository(folder)
     name, _, revision = os.fspath(model).partition("@")
     if not isinstance(model, str) or name.startswith((".", "/", "~")) or folder.exists():
         raise InputError(f"There is no checkpoint folder at {folder}. Give a folder or a hub id.")
@@ -56,33 +131,69 @@ def locate(model: ModelName, prefer_converted: bool = True) -> Checkpoint:
     if prefer_converted and is_converted(local):
         manifest = read_manifest(local)
         same_model = "/" not in name or manifest["source"].lower() == hub_id.lower()
-        if same_model and revision in ("", manifest["revision"]):
-            return _converted(local)
-    return _download(hub_id, revision or None)
+        fine_tuned = "/" in hub_id and manifest.get("adapters")  # it must not stand in for its base
+        if same_model and not fine_tuned and revision in ("", manifest["revision"]):
+            return Repository(local)
+    return Repository.on_hub(f"{hub_id}@{revision}")
 
 
-def _download(hub_id: str, revision: str | None) -> Checkpoint:
-    folder = hub.fetch(hub_id, hub.SMALL_FILES, revision)
-    settings = read_json(folder / "config.json")
-    family_of(settings)(folder, settings, stores_head=True).table()  # refuse a config before fetching its weights
-    hub.fetch(hub_id, WEIGHT_FILES, revision=folder.name)
-    return _published(folder, hub_id, hub_id, revision=folder.name)
+def _read(repository: Repository) -> Checkpoint:
+    return _converted(repository.folder) if is_converted(repository.folder) else _published(repository)
 
 
-def _published(folder: Path, name: str, source: str, revision: str | None) -> Checkpoint:
-    settings = read_json(folder / "config.json")
+def _published(repository: Repository) -> Checkpoint:
+    folder, settings = repository.folder, _read_config(repository)
     kind = family_of(settings)
-    stored = list_tensors(folder)
-    tensors = {kind.canonical(stored_name): tensor for stored_name, tensor in stored.items()}
+    companion = kind.companion(settings)
+    other = None if companion is None else _find_companion(companion, folder)
+    companion_folder = None if other is None else other.folder
+    if repository.hub_id:
+        kind(folder, settings, True, companion_folder).table()  # refuse a config before fetching its weights
+    tensors = _canonical(kind, repository, "")
+    if companion is not None and other is not None:
+        rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(companion.prefix)}
+        if not companion.prefer_own or len(rest) == len(tensors):
+            tensors = rest | _canonical(kind, other, companion.prefix)
+    family = kind(folder, settings, kind.head in tensors, companion_folder)
+    return Checkpoint(repository.name, repository.source, repository.revision, family, map_tensors(family, tensors))
+
+
+def _read_config(repository: Repository) -> dict[str, Any]:
+    path, mistral = repository.folder / "config.json", repository.folder / "params.json"
+    if path.exists():
+        return read_json(path) | {LOADED_AS: repository.name}
+    remedy = "Give a whole checkpoint folder in the transformers layout; `jaxprobe models` lists the supported ones."
+    if mistral.exists() and "vision_encoder" in read_json(mistral):
+        remedy = "It is in Mistral's own layout. For Pixtral-12B, use mistral-community/pixtral-12b."
+    raise InputError(f"{repository.source} has no config.json. {remedy}")
+
+
+def _canonical(kind: type[Family], repository: Repository, prefix: str) -> dict[str, Tensor]:
+    stored = repository.tensors()
+    tensors = {kind.canonical(prefix + name): tensor for name, tensor in stored.items()}
     if len(tensors) < len(stored):
-        raise InputError(f"{folder} stores some tensors under two names. Remove the stale files.")
-    family = kind(folder, settings, stores_head=kind.head in tensors)
-    return Checkpoint(name, source, revision, family, map_tensors(family, tensors))
+        raise InputError(f"{repository.folder} stores some tensors under two names. Remove the stale files.")
+    return tensors
+
+
+def _find_companion(companion: Companion, beside: Path) -> Repository:
+    needed = f"The config setting {companion.setting} names {companion.source}"
+    path = Path(companion.source).expanduser()
+    folder = next((folder for folder in (beside / path, path) if folder.is_dir()), None)
+    if folder is None and not _HUB_ID.fullmatch(companion.source):
+        raise InputError(f"{needed}, which is not a folder here. Set it in config.json to a folder or a hub id.")
+    try:
+        repository = Repository.on_hub(companion.source) if folder is None else Repository(folder)
+    except InputError as error:
+        raise InputError(f"{needed}, which this checkpoint needs. {error}") from error
+    if adapters.holds_adapter(repository.folder):
+        raise InputError(f"{needed}, which holds an adapter of its own. Merge that with PEFT first.")
+    return repository
 
 
 def _converted(folder: Path) -> Checkpoint:
     manifest = read_manifest(folder)
-    settings = read_json(folder / "files" / "config.json")
+    settings = read_json(folder / "files" / "config.json") | {LOADED_AS: manifest["name"].partition("+")[0]}
     parameters = stored_parameters(folder, manifest)
     family = family_of(settings)(folder / "files", settings, stores_head="decoder/ends/head" in parameters)
     expected, found = parameter_shapes(family), {path: parameter.shape for path, parameter in parameters.items()}
@@ -91,7 +202,52 @@ def _converted(folder: Path) -> Checkpoint:
             raise InputError(
                 f"In {folder}, {path} has shape {found.get(path)}; its config implies {expected.get(path)}."
             )
-    return Checkpoint(manifest["name"], manifest["source"], manifest["revision"], family, parameters, converted=True)
+    merged = tuple(manifest.get("adapters", ()))
+    return Checkpoint(manifest["name"], manifest["source"], manifest["revision"], family, parameters, True, merged)
+
+
+def _fetch_adapter(repository: Repository) -> dict[str, Any]:
+    """Its config, once that is known to be supported and its weights are at hand."""
+    config = adapters.read_adapter_config(repository.folder)
+    if repository.hub_id:
+        for name in adapters.ADAPTER_WEIGHTS:
+            hub.fetch(repository.hub_id, [name, adapters.TRAINED_IN_FULL], repository.revision)
+            if (repository.folder / name).exists():
+                break
+    return config
+
+
+def _has_weights(repository: Repository) -> bool:
+    if repository.hub_id and (repository.folder / "config.json").exists():
+        hub.fetch_weights(repository.hub_id, repository.folder)
+    return is_converted(repository.folder) or holds_weights(repository.folder)
+
+
+def _base_of(adapter: Repository, config: Mapping[str, Any], prefer_converted: bool) -> Repository:
+    name, only = config.get("base_model_name_or_path"), f"{adapter.source} holds only an adapter"
+    remedy = "Give the base as the model, and this as its adapter."
+    if not name or not isinstance(name, str):
+        raise InputError(f"{only}, and does not name its base. {remedy}")
+    if config.get("revision") and not Path(name).is_dir():
+        name += f"@{config['revision']}"
+    try:
+        base = _find(name, prefer_converted)
+    except InputError as error:
+        raise InputError(f"{only}, and its base {name} cannot be had. {remedy} ({error})") from error
+    if adapters.holds_adapter(base.folder):
+        raise InputError(f"{only}, and its base {name} holds another. Convert that base first. {remedy}")
+    return base
+
+
+def _adapted(base: Checkpoint, adapter: Repository | None) -> Checkpoint:
+    if adapter is None:
+        return base
+    source = f"{adapter.source}@{adapter.revision}" if adapter.revision else adapter.source
+    if source in base.adapters:
+        raise InputError(f"{base.name} already has {source} merged in. Leave out the adapter, or give the base.")
+    family, parameters = merge(base.family, base.parameters, adapters.read_changes(adapter.folder))
+    name = f"{base.name}+{adapter.name.rpartition('/')[2]}"
+    return replace(base, name=name, family=family, parameters=parameters, adapters=(*base.adapters, source))
 
 
 def _matches(path: Path, patterns: tuple[str, ...]) -> bool:

@@ -1,7 +1,7 @@
 """From published tensors to our parameters. Every tensor is accounted for before any is read."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +24,11 @@ class Parameter:
     shape: Shape
     dtype: np.dtype  # as stored
     read: Callable[[np.dtype], np.ndarray]
+    pieces: Callable[[], Iterable[np.ndarray]] | None = None  # flat and unrounded, one for each published tensor
+
+
+def from_pieces(shape: Shape, dtype: np.dtype, pieces: Callable[[], Iterable[np.ndarray]]) -> Parameter:
+    return Parameter(shape, dtype, partial(_assemble, pieces, shape), pieces)
 
 
 def network_of(family: Family) -> Network:
@@ -43,7 +48,7 @@ def expected_tensors(family: Family) -> dict[str, Shape]:
     return {
         name: stored_shape
         for path, shape in parameter_shapes(family).items()
-        for name, stored_shape in _sources(table[path], shape).items()
+        for name, stored_shape in sources_of(table[path], shape).items()
     }
 
 
@@ -65,7 +70,7 @@ def check_names(family: Family, names: Collection[str], expected: Collection[str
 def map_tensors(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Parameter]:
     """`tensors` are keyed by canonical name."""
     table, shapes = family.table(), parameter_shapes(family)
-    sources = {path: _sources(table[path], shape) for path, shape in shapes.items()}
+    sources = {path: sources_of(table[path], shape) for path, shape in shapes.items()}
     expected = {name: shape for own in sources.values() for name, shape in own.items()}
     check_names(family, tensors, expected)
     for name, shape in expected.items():
@@ -78,7 +83,7 @@ def map_tensors(family: Family, tensors: Mapping[str, Tensor]) -> dict[str, Para
         parts = [tensors[name] for name in sources[path]]
         dtypes = {np.dtype(part.dtype) for part in parts} - {np.dtype(np.float64)}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
-        parameters[path] = Parameter(shape, dtype, partial(_assemble, table[path], parts, shape))
+        parameters[path] = from_pieces(shape, dtype, partial(_pieces, table[path], parts))
     return parameters
 
 
@@ -89,15 +94,27 @@ def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return raw[offset : offset + size].view(dtype).reshape(shape)
 
 
-def _sources(stored: Stored, shape: Shape) -> dict[str, Shape]:
+def sources_of(stored: Stored, shape: Shape) -> dict[str, Shape]:
+    """The published tensors that make up a parameter of this shape."""
     if "{layer}" not in stored.name:
         return {stored.name: shape if stored.shape is None else stored.shape}
     return {stored.name.format(layer=layer): stored.shape or shape[1:] for layer in range(shape[0])}
 
 
-def _assemble(stored: Stored, parts: list[Tensor], shape: Shape, dtype: np.dtype) -> np.ndarray:
-    parameter = aligned_empty(shape, dtype)
-    for row, part in zip(parameter.reshape(len(parts), -1), parts, strict=True):
-        values = part.read()
-        row[:] = (values if stored.select is None else stored.select(values)).reshape(-1)
+def flatten(stored: Stored, tensor: Tensor) -> np.ndarray:
+    """A published tensor's share of its parameter."""
+    values = tensor.read()
+    return (values if stored.select is None else stored.select(values)).reshape(-1)
+
+
+def _pieces(stored: Stored, parts: list[Tensor]) -> Iterator[np.ndarray]:
+    return (flatten(stored, part) for part in parts)
+
+
+def _assemble(pieces: Callable[[], Iterable[np.ndarray]], shape: Shape, dtype: np.dtype) -> np.ndarray:
+    parameter, filled = aligned_empty(shape, dtype), 0
+    for piece in pieces():
+        parameter.reshape(-1)[filled : filled + piece.size] = piece
+        filled += piece.size
+    assert filled == parameter.size, "the table's `select` does not give the parameter's size"
     return parameter

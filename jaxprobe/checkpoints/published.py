@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxprobe.checkpoints.pickled import as_array, unpickle
 from jaxprobe.core.errors import InputError
 from jaxprobe.families.settings import read_json
 from jaxprobe.families.tensors import Shape
 
-WEIGHT_FILES = ("model*.safetensors",)
+SAFETENSORS, PICKLES = "model*.safetensors", "pytorch_model*.bin"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be an index of shards
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 
 
@@ -28,13 +30,29 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
     """Names, shapes and types, from the headers alone."""
     tensors: dict[str, Tensor] = {}
     for path in _weight_files(folder):
-        for name, tensor in safetensors_in(path).items():
+        for name, tensor in tensors_in(path).items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise InputError(f"The tensor {name} is stored twice in {folder}. Remove the stale file.")
     return tensors
 
 
-def safetensors_in(path: Path) -> dict[str, Tensor]:
+def holds_weights(folder: Path) -> bool:
+    return any(folder.glob(SAFETENSORS)) or any(folder.glob(PICKLES))
+
+
+def tensors_in(path: Path) -> dict[str, Tensor]:
+    return _safetensors_in(path) if path.suffix == ".safetensors" else _pickled_in(path)
+
+
+def _pickled_in(path: Path) -> dict[str, Tensor]:
+    codes = {f"torch.{name}": code for code, name in _DTYPES.items()}
+    return {
+        name: Tensor(tuple(own.shape), _dtype(codes.get(str(own.dtype), str(own.dtype))), partial(as_array, own))
+        for name, own in unpickle(path).items()
+    }
+
+
+def _safetensors_in(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "np") as file:
             headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -47,11 +65,17 @@ def safetensors_in(path: Path) -> dict[str, Tensor]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not (index := folder / "model.safetensors.index.json").exists():
-        raise InputError(f"{folder} has no model.safetensors or index of shards. Give a whole checkpoint folder.")
-    return [folder / Path(name).name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    # A download of one format also brings the other's index, which is a small file.
+    only_pickles = any(folder.glob(PICKLES)) and not any(folder.glob(SAFETENSORS))
+    for single in _WEIGHTS[only_pickles:]:
+        if (folder / single).exists():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").exists():
+            return [folder / Path(name).name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise InputError(
+        f"{folder} has no model.safetensors or index of shards, and no pytorch_model.bin. "
+        "Give a whole checkpoint folder."
+    )
 
 
 def _dtype(name: str) -> np.dtype | str:

@@ -22,6 +22,8 @@ from jaxprobe.prompts.layout import ImageLayout, Preprocessing
 REAL_WEIGHTS = "real weights"
 RANDOM_WEIGHTS = "random weights against transformers"
 COMPOSED_REFERENCE = "random weights against a composed reference"
+LOADED_AS = "_loaded_as"  # a key that is added to the settings: the hub id, or the published folder's name
+COMPANION = "companion"  # the subfolder in which a converted checkpoint keeps its companion's small files
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,16 @@ class Published:
         return self.hub_id.rpartition("/")[2]
 
 
+@dataclass(frozen=True)
+class Companion:
+    """A second repository that a checkpoint needs, such as its vision tower."""
+
+    source: str  # a hub id or a folder
+    setting: str  # the key of config.json that names it
+    prefix: str  # what precedes its tensors' names in the table
+    prefer_own: bool = False  # whether tensors with that prefix in the checkpoint itself win over the companion's
+
+
 class Family(ABC):
     """One checkpoint's settings, read from the small files in `folder`. Nothing here reads weights."""
 
@@ -50,13 +62,21 @@ class Family(ABC):
     torch_layers: ClassVar[str]  # the decoder layers' path in the PyTorch model
     image_fits: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, folder: Path, settings: dict[str, Any], stores_head: bool) -> None:
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], stores_head: bool, companion_folder: Path | None = None
+    ) -> None:
         self.folder, self.settings, self.stores_head = folder, settings, stores_head
+        self.companion_folder = companion_folder or folder / COMPANION
 
     @classmethod
     @abstractmethod
     def matches(cls, settings: Mapping[str, Any]) -> bool:
         """Whether this config.json is one of ours. No config may match two families."""
+
+    @classmethod
+    def companion(cls, settings: Mapping[str, Any]) -> Companion | None:
+        """Its small files are then in `companion_folder`."""
+        return None
 
     @classmethod
     def canonical(cls, stored_name: str) -> str:
@@ -126,11 +146,12 @@ class Family(ABC):
         ids = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
         return tuple(sorted({index for index in ids if index is not None}))
 
-    def _from_folder(self, loader: Any, what: str, **options: Any) -> Any:
+    def _from_folder(self, loader: Any, what: str, folder: Path | None = None, **options: Any) -> Any:
+        folder = folder or self.folder
         try:
-            return loader.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True, **options)
+            return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **options)
         except Exception as error:  # the tokenizers library raises a bare Exception
-            raise InputError(f"Cannot read the {what} in {self.folder}: {' '.join(str(error).split())}") from error
+            raise InputError(f"Cannot read the {what} in {folder}: {' '.join(str(error).split())}") from error
 
     # The PyTorch reference. These run only for parity checks, and may import torch.
 

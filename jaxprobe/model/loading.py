@@ -27,6 +27,7 @@ def load(
     model: ModelName,
     *,
     dtype: Any = None,
+    adapter: ModelName | None = None,
     max_image_tokens: int | None = None,
     image_fit: str | None = None,
     system_prompt: str | None = None,
@@ -34,10 +35,11 @@ def load(
 ) -> tuple[Model, Params, Processor]:
     """The model, its parameters and its processor, from a hub id, a short name or a folder.
 
-    `dtype` defaults to float32 on a CPU where the model fits, and to bfloat16 otherwise.
+    `dtype` defaults to float32 on a CPU where the model fits, and to bfloat16 otherwise. `adapter` is the folder or
+    hub id of a PEFT LoRA, which is merged into the weights.
     """
     chosen = None if dtype is None else as_dtype(dtype)
-    checkpoint = locate(model)
+    checkpoint = locate(model, adapter=adapter)
     processor = load_processor(checkpoint, Preprocessing(max_image_tokens, image_fit, system_prompt, template))
     return *load_weights(checkpoint, chosen), processor
 

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,14 +10,15 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from jaxprobe.checkpoints.locating import Checkpoint, ModelName, locate
+from jaxprobe.checkpoints.locating import Checkpoint, ModelName, find_adapter, locate, with_adapter
 from jaxprobe.core.captures import Capture
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.dtypes import as_dtype
 from jaxprobe.core.edits import mask_heads, steer
+from jaxprobe.core.errors import InputError
 from jaxprobe.model.generation import generate
 from jaxprobe.model.loading import default_dtype, load_processor, load_weights
-from jaxprobe.model.reference import Reference, import_torch, to_numpy
+from jaxprobe.model.reference import Reference, check_adapter, import_torch, to_numpy
 from jaxprobe.prompts.images import ImageLike, load_image
 from jaxprobe.prompts.layout import Preprocessing
 from jaxprobe.prompts.prompt import Prompt
@@ -53,19 +54,21 @@ def check_parity(
     dtype: Any = None,
     options: Preprocessing | None = None,
     relative_tolerance: float = RELATIVE_TOLERANCE,
+    adapter: ModelName | None = None,
 ) -> list[Stage]:
+    """With an adapter, our merged weights are compared with PEFT's unmerged layers."""
     import_torch()
     options = options or Preprocessing()
-    ours = model if isinstance(model, Checkpoint) else locate(model)
+    ours = with_adapter(model, adapter) if isinstance(model, Checkpoint) else locate(model, adapter=adapter)
     dtype = default_dtype(ours) if dtype is None else as_dtype(dtype)
     if image is None:
         image = [] if ours.family.vision is None else [draw_scene()]
-    pictures = [load_image(each) for each in (image if isinstance(image, list | tuple) else [image])]
+    given = image if isinstance(image, Sequence) and not isinstance(image, str) else [image]
+    pictures = [load_image(each) for each in given]
     question = question or ("Describe the picture." if pictures else "Name three rivers and the seas that they reach.")
     prompt = load_processor(ours, options)(question, pictures)
 
-    pinned = f"{ours.source}@{ours.revision}" if ours.revision else ours.source
-    published = locate(pinned, prefer_converted=False) if ours.converted else ours
+    published = _as_published(ours)
     expected = _trace_reference(published, question, pictures, options, prompt, "float32")
     peer = None
     if dtype.name == "bfloat16":
@@ -76,6 +79,18 @@ def check_parity(
         for name in expected
         if peer is None or name != "greedy tokens"  # near ties fall either way in bfloat16
     ]
+
+
+def _as_published(ours: Checkpoint) -> Checkpoint:
+    """The checkpoint that the reference is read from, with the same adapter."""
+    published = ours
+    if ours.converted:
+        published = locate(f"{ours.source}@{ours.revision}" if ours.revision else ours.source, prefer_converted=False)
+    if len({*ours.adapters, *published.adapters}) > 1 or len(ours.adapters) > 1:
+        raise InputError("Cannot check parity with several adapters merged. Check the base with each alone.")
+    for source in ours.adapters:
+        check_adapter(published.family, find_adapter(source).folder)
+    return replace(published, adapters=ours.adapters)
 
 
 def _interventions(config: DecoderConfig) -> tuple[int, int, Float[np.ndarray, " width"]]:
@@ -99,7 +114,8 @@ def _trace_reference(
     expected: Trace | None = None,
 ) -> Trace:
     family, config = checkpoint.family, checkpoint.family.decoder
-    reference, inputs = Reference(family, dtype), family.reference_inputs(question, pictures, options)
+    adapter = find_adapter(checkpoint.adapters[0]).folder if checkpoint.adapters else None
+    reference, inputs = Reference(family, dtype, adapter=adapter), family.reference_inputs(question, pictures, options)
     trace = {"tokens": inputs["input_ids"][0].numpy()}
     if pictures:
         trace["pixels"] = family.reference_pixels(inputs)

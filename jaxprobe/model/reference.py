@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxprobe.checkpoints.adapters import TRAINED_IN_FULL
 from jaxprobe.core.errors import InputError
 from jaxprobe.families.family import Family
 
@@ -36,11 +38,15 @@ def import_torch() -> Any:
 
 
 class Reference:
-    def __init__(self, family: Family, dtype: str = "float32", attention: str = "eager") -> None:
+    def __init__(
+        self, family: Family, dtype: str = "float32", attention: str = "eager", adapter: Path | None = None
+    ) -> None:
         self.torch = import_torch()
         self.dtype = getattr(self.torch, dtype)
-        self.model = family.reference_model(dtype=self.dtype, attn_implementation=attention).eval()
-        self.model.requires_grad_(False)
+        self.model = family.reference_model(dtype=self.dtype, attn_implementation=attention)
+        if adapter is not None:
+            _attach(self.model, family, adapter)
+        self.model.eval().requires_grad_(False)
         self.layers = self.model.get_decoder().layers
 
     @contextmanager
@@ -101,6 +107,36 @@ class Reference:
         return module.register_forward_hook(
             lambda _, __, output: (changed(output[0]), *output[1:]) if isinstance(output, tuple) else changed(output)
         )
+
+
+def check_adapter(family: Family, adapter: Path) -> None:
+    """Refuse an adapter that PEFT cannot apply to the reference exactly once and in full."""
+    if adapter.resolve() == family.folder.resolve():
+        raise _no_parity("it shares a folder with the weights, from which transformers may load it too")
+    if (adapter / TRAINED_IN_FULL).exists():
+        raise _no_parity(f"PEFT does not read {TRAINED_IN_FULL}")
+    try:
+        import peft  # noqa: F401
+    except ImportError as error:
+        raise _no_parity("the reference needs PEFT (`pip install peft`)") from error
+
+
+def _attach(model: Any, family: Family, adapter: Path) -> None:
+    """PEFT's own unmerged layers, put into `model` in place."""
+    import peft
+
+    check_adapter(family, adapter)
+    try:
+        wrapped = peft.PeftModel(model, peft.PeftConfig.from_pretrained(str(adapter)))
+        loaded = wrapped.load_adapter(str(adapter), "default", torch_device="cpu")
+    except (AttributeError, KeyError, ValueError) as error:
+        raise _no_parity(f"PEFT cannot attach it to the reference ({' '.join(str(error).split())})") from error
+    if strays := [*loaded.unexpected_keys, *loaded.missing_keys]:
+        raise _no_parity(f"the reference's modules have other names, so PEFT leaves out {strays[0]}")
+
+
+def _no_parity(reason: str) -> InputError:
+    return InputError(f"Cannot check parity with this adapter: {reason}. Check the base checkpoint alone.")
 
 
 def to_numpy(tensor: Any) -> Float[np.ndarray, "..."]:
