@@ -1,21 +1,46 @@
 """Text-only Llama, Mistral, Qwen2 and Qwen3 checkpoints."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.families.backbones import BACKBONES, decoder_config, decoder_table
-from jaxprobe.families.family import REAL_WEIGHTS, Family, Published
+from jaxprobe.families.conversations import VICUNA, VICUNA_SYSTEM
+from jaxprobe.families.family import LOADED_AS, RANDOM_WEIGHTS, REAL_WEIGHTS, Family, Published
 from jaxprobe.families.tensors import Table
+from jaxprobe.prompts.chat import Chat
 from jaxprobe.prompts.layout import Preprocessing
+
+_FROM_CODE = "config; the conversation format is rebuilt from the authors' code"
+_BACKBONES = (  # hub id, lineage, layers, heads, and what was reconstructed
+    ("lmsys/vicuna-7b-v1.5", "Vicuna", 32, 32, _FROM_CODE),
+    ("lmsys/vicuna-13b-v1.5", "Vicuna", 40, 40, _FROM_CODE),
+    ("mistralai/Mistral-7B-v0.1", "Mistral", 32, 32, ""),
+    ("mistralai/Mistral-7B-Instruct-v0.2", "Mistral", 32, 32, "chat template"),
+    ("mistralai/Mistral-Nemo-Instruct-2407", "Mistral", 40, 32, "config and chat template"),
+    ("Qwen/Qwen2-7B", "Qwen", 28, 28, "chat template"),
+    ("Qwen/Qwen3-0.6B", "Qwen", 28, 16, "chat template"),
+    ("Qwen/Qwen3-1.7B", "Qwen", 28, 16, "chat template"),
+    ("Qwen/Qwen3-4B", "Qwen", 36, 32, "chat template"),
+    ("Qwen/Qwen3-8B", "Qwen", 36, 32, "chat template"),
+)
 
 
 class TextOnly(Family):
     name = "text-only (Llama, Mistral, Qwen2, Qwen3)"
-    published = (Published("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM", "SmolLM2-135M", 30, 9, REAL_WEIGHTS),)
+    published = (
+        Published("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM", "SmolLM2-135M", 30, 9, REAL_WEIGHTS),
+        *(
+            Published(hub_id, lineage, hub_id.partition("/")[2], layers, heads, RANDOM_WEIGHTS, rebuilt)
+            for hub_id, lineage, layers, heads, rebuilt in _BACKBONES
+        ),
+    )
     torch_layers = "model.layers"
 
     @classmethod
@@ -30,16 +55,30 @@ class TextOnly(Family):
     def table(self) -> Table:
         return decoder_table(self.decoder, "model.", self.head)
 
+    def chat(self) -> Chat:
+        chat = super().chat()
+        if chat.template is None and self._is_vicuna:
+            return replace(chat, template=VICUNA, system_prompt=VICUNA_SYSTEM)
+        return chat
+
+    @property
+    def _is_vicuna(self) -> bool:
+        """Only its name tells it from Llama. Version 0 had another format."""
+        names = (Path(str(self.settings.get(key) or "")).name for key in ("_name_or_path", LOADED_AS))
+        return any(re.search("vicuna(?!.*v0)", name, re.IGNORECASE) for name in names)
+
     def reference_inputs(
         self, question: str, pictures: Sequence[Image.Image], options: Preprocessing
     ) -> dict[str, Any]:
-        template = options.template or self.template()
-        if template is None:
-            return dict(self.tokenizer(question, return_tensors="pt", return_token_type_ids=False))
-        system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
-        messages = [*system, {"role": "user", "content": question}]
-        return dict(
-            self.tokenizer.apply_chat_template(
-                messages, chat_template=template, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+        tokenizer, own, system, text = self.tokenizer, self.template(), options.system_prompt, question
+        if own is None and self._is_vicuna:
+            system = VICUNA_SYSTEM if system is None else system
+            text = f"{system} USER: {question} ASSISTANT:".lstrip()
+        if template := options.template or own:
+            messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
+            text = tokenizer.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=True, enable_thinking=False, tokenize=False
             )
-        )
+        # A checkpoint's own template writes the start token if it wants one.
+        adds_start = own is None and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        return dict(tokenizer(text, add_special_tokens=adds_start, return_tensors="pt", return_token_type_ids=False))

@@ -88,9 +88,9 @@ class Chat:
     def _reply_lead(self, turns: list[dict[str, Any]], prompt: str) -> str | None:
         content = [{"type": "text", "text": _REPLY}] if self.takes_parts else _REPLY
         answered = self._apply([*turns, {"role": "assistant", "content": content}], add_generation_prompt=False)
-        if answered.startswith(prompt) and _REPLY in answered:
-            return answered[len(prompt) : answered.index(_REPLY)]
-        return None
+        # Only what follows the last text is compared: Mistral's templates drop the system prompt from an answered turn.
+        opened, before = (text.rpartition(_STAND_IN[-1])[2] for text in (prompt, answered.partition(_REPLY)[0]))
+        return before.removeprefix(opened) if _REPLY in answered and before.startswith(opened) else None
 
     def _fill(self, skeleton: str, texts: list[str], image_texts: Sequence[str], lead: str | None) -> Rendered:
         markers = skeleton.count(self.marker) if self.marker else 0

@@ -16,6 +16,10 @@ VIEWS = ("all", "tiles", "thumbnail")
 _TOUCH = 1e-6  # rectangles that only share an edge, up to rounding, do not overlap
 
 
+class CroppedWarning(UserWarning):
+    """Part of a box or region lies where the image fit has cropped the picture."""
+
+
 def grid_rectangles(rows: int, columns: int, box: Box) -> Float[np.ndarray, "token 4"]:
     """`box` cut into cells, in raster order. It reaches past the picture where that was padded."""
     xs, ys = np.linspace(box[0], box[2], columns + 1), np.linspace(box[1], box[3], rows + 1)
@@ -62,6 +66,21 @@ class Geometry:
             left, top, right, bottom = self.rectangles[token]
             cover[token] = mask[_pixels(top, bottom, at_least_one=True), _pixels(left, right, at_least_one=True)].mean()
         return cover
+
+    def box_cropped(self, box: Box) -> float:
+        """The share of the part of `box` in the picture that the model does not see."""
+        inside, seen = np.clip(box, 0, self.size * 2), np.clip(box, *np.tile(self._seen.reshape(2, 2), 2))
+        return float(1 - np.prod(seen[2:] - seen[:2]) / np.prod(inside[2:] - inside[:2]))
+
+    def mask_cropped(self, mask: Bool[np.ndarray, "height width"]) -> float:
+        """The share of the marked pixels that the model does not see."""
+        left, top, right, bottom = self._seen
+        return float(1 - mask[_pixels(top, bottom), _pixels(left, right)].sum() / mask.sum())
+
+    @property
+    def _seen(self) -> Float[np.ndarray, " 4"]:
+        """The box around all tokens."""
+        return np.concatenate([np.nanmin(self.rectangles[:, :2], 0), np.nanmax(self.rectangles[:, 2:], 0)])
 
     def paint(
         self, values: Float[np.ndarray, " token"], view: str = "all", size: tuple[int, int] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,8 +15,10 @@ from jaxprobe.core.arrays import AnyArray, namespace, pad_to
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.core.groups import Group
 from jaxprobe.core.inputs import PADDING, Inputs, Tokens
-from jaxprobe.prompts.geometry import Box, Geometry
+from jaxprobe.prompts.geometry import Box, CroppedWarning, Geometry
 from jaxprobe.prompts.notes import Notes
+
+_NEGLIGIBLE = 1e-3  # of a target's area
 
 
 @jax.tree_util.register_pytree_node_class
@@ -105,14 +108,14 @@ class Prompt:
 
     def box(self, box: Box, *, image: int | None = None, view: str = "all", cover: float = 0.0) -> Group:
         """Image tokens with more than the share `cover` of their area inside (left, top, right, bottom)."""
-        return self._covered(lambda geometry: geometry.box_cover(box), f"The box {tuple(box)}", image, view, cover)
+        return self._covered(box, Geometry.box_cover, Geometry.box_cropped, f"The box {tuple(box)}", image, view, cover)
 
     def region(
         self, mask: Bool[AnyArray, "height width"], *, image: int | None = None, view: str = "all", cover: float = 0.0
     ) -> Group:
         """Image tokens with more than the share `cover` of their pixels inside a mask of the picture's size."""
         pixels = np.asarray(mask, bool)
-        return self._covered(lambda geometry: geometry.mask_cover(pixels), "The region", image, view, cover)
+        return self._covered(pixels, Geometry.mask_cover, Geometry.mask_cropped, "The region", image, view, cover)
 
     def geometry(self, image: int | None = None) -> Geometry:
         return self.notes.placed(image).layout.geometry
@@ -143,20 +146,38 @@ class Prompt:
         return np.stack(weights) if self.is_batch else weights[0]
 
     def _covered(
-        self, shares: Callable[[Geometry], np.ndarray], name: str, image: int | None, view: str, cover: float
+        self,
+        target: Any,
+        shares: Callable[[Geometry, Any], np.ndarray],
+        cropped: Callable[[Geometry, Any], float],
+        name: str,
+        image: int | None,
+        view: str,
+        cover: float,
     ) -> Group:
+        losses = []
+
         def select(notes: Notes) -> Bool[np.ndarray, " token"]:
             placed = notes.placed(image)
             geometry = placed.layout.geometry
-            chosen = placed.positions[(shares(geometry) > min(cover, 1 - 1e-9)) & geometry.in_view(view)]
+            chosen = placed.positions[(shares(geometry, target) > min(cover, 1 - 1e-9)) & geometry.in_view(view)]
             if not len(chosen):
                 raise InputError(
                     f"{name} covers no image token: it is empty, too small for `cover`, outside the "
                     f"{geometry.size[0]}x{geometry.size[1]} picture, or cropped away (see image_fit)."
                 )
+            losses.append(cropped(geometry, target))
             return np.isin(np.arange(self.tokens.length), chosen)
 
-        return self._from_rows(select, name)
+        group = self._from_rows(select, name)
+        if max(losses) > _NEGLIGIBLE:
+            warnings.warn(
+                f"{name} is partly cropped away: the model does not see {max(losses):.1%} of it. "
+                "With image_fit 'pad' or 'stretch' it sees the whole picture.",
+                CroppedWarning,
+                stacklevel=3,
+            )
+        return group
 
     def _from_rows(self, select: Callable[[Notes], Bool[np.ndarray, " token"]], name: str) -> Group:
         masks = np.stack([pad_to(select(notes), self.tokens.length) for notes in self.rows])
