@@ -213,6 +213,15 @@ class Molmo(Family):
         views = np.zeros((1, 3, tower.image_size, tower.image_size), np.float32)
         return Crops(views, np.zeros((1, tower.grid**2), np.float32), np.zeros((1, POOL**2), np.int32))
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import Qwen2Tokenizer
+
+        # AutoTokenizer would warn about the model type, which it does not know.
+        if any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+            return self._from_folder(Qwen2Tokenizer, "tokenizer")
+        return super().tokenizer
+
     def template(self) -> str:
         return _TEMPLATE
 
