@@ -5,9 +5,8 @@ from typing import Any
 
 _MODULES = {
     "core.errors": ("InputError",),
-    "core.edits": ("Edit", "affine", "block", "mask_heads", "project_out", "replace", "steer"),
+    "core.edits": ("affine", "block", "mask_heads", "project_out", "replace", "steer"),
     "core.captures": ("Capture",),
-    "core.groups": ("Group",),
     "core.metrics": ("Metric", "PerPrompt", "contrast", "flip", "kl", "logprob", "margin"),
     "prompts.prompt": ("Prompt",),
     "prompts.batching": ("batch",),

@@ -36,6 +36,39 @@ def vlm(vlm_folder):
 
 
 @pytest.fixture(scope="session")
+def prompt(vlm):
+    from tests.support.checkpoints import noise_image
+    from tests.support.hooks import QUESTION
+
+    return vlm[2](QUESTION, noise_image(), answers=["Left", "Right"])
+
+
+@pytest.fixture(scope="session")
+def inputs(hooks):
+    """PyTorch's form of `prompt`."""
+    from tests.support.checkpoints import noise_image
+    from tests.support.hooks import QUESTION
+
+    return hooks.inputs(QUESTION, noise_image())
+
+
+@pytest.fixture
+def compilations():
+    """The names of the functions that are lowered while the test runs."""
+    import jax
+
+    names = []
+
+    def listen(event, duration, **facts):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(facts["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
 def hooks(vlm_folder):
     from tests.support.hooks import Hooks
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -131,6 +132,7 @@ def report(run: Annotated[Path, Argument(help="A finished run folder.")], json: 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    warnings.formatwarning = lambda message, *_: f"jaxprobe: warning: {printing.printable(str(message))}\n"  # type: ignore[assignment, misc]
     try:
         app()
     except InputError as error:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxprobe.cli import parsing, printing
 from jaxprobe.cli.job import Job
 from jaxprobe.cli.options import ModelFlags, QuestionFlags
-from jaxprobe.cli.sweep_job import head_set, heads_identity
+from jaxprobe.cli.sweep_job import check_heads, head_set, heads_identity
 from jaxprobe.core.edits import Edit
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.core.groups import Group
@@ -47,6 +47,7 @@ def run(
     unscored: dict[str, Any] = dict.fromkeys(("answer", "versus", "response", "corrupt_image", "corrupt_prompt"))
     examples = [replace(row, spans=(), **unscored) for row in rows]
     job = Job("ask", model, flags, examples, settings, always_stored=flags.data is not None)
+    check_heads(heads, job.config)
 
     def tokens(prompt: Prompt, rule: str) -> Group:
         group = select(prompt, at or rule)

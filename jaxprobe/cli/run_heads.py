@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from jaxprobe.cli.options import ModelFlags, SweepFlags
-from jaxprobe.cli.sweep_job import SweepJob, check_groups, head_set, heads_identity
+from jaxprobe.cli.sweep_job import SweepJob, check_groups, check_heads, head_set, heads_identity
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.sweeps.ablation_study import compare_with_controls, curve_sizes, references, with_advantage
 from jaxprobe.sweeps.cases import Case
@@ -42,6 +42,7 @@ def run(
         "draws": draws,
     }
     job = SweepJob("heads", model, flags, settings, need_corrupt=ablation == "resample" and flags.data is None)
+    check_heads(heads, job.config)
     swept = len(job.layers or range(job.config.layers)) * job.config.heads
     if (top or 0) > swept:
         raise InputError(f"--top is {top}, and only {swept} heads are swept.")

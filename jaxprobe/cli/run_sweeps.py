@@ -9,7 +9,7 @@ import xarray as xr
 from jaxprobe.cli import parsing
 from jaxprobe.cli.job import Job
 from jaxprobe.cli.options import ModelFlags, ScoreFlags, SweepFlags
-from jaxprobe.cli.sweep_job import SweepJob, check_groups, head_set, heads_identity
+from jaxprobe.cli.sweep_job import SweepJob, check_groups, check_heads, head_set, heads_identity
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.prompts.selectors import select
 from jaxprobe.sweeps.alignment import align
@@ -18,7 +18,7 @@ from jaxprobe.sweeps.knockout import check_knockout, sweep_knockout
 from jaxprobe.sweeps.lens import direct_effects, first_tokens, logit_lens
 from jaxprobe.sweeps.means import mean_difference
 from jaxprobe.sweeps.patching import GRIDS, patch_parts, patched_site, source_and_target, sweep_patch
-from jaxprobe.sweeps.paths import sweep_paths
+from jaxprobe.sweeps.paths import check_paths, sweep_paths
 from jaxprobe.sweeps.saved import Direction, check_steering, read_saved
 from jaxprobe.sweeps.steering import sweep_steer
 from jaxprobe.sweeps.study import Study
@@ -39,9 +39,12 @@ def patch(
         raise unknown("thing to patch by", by, (*GRIDS, "path"))
     if (by == "path") != (receivers is not None) or (by == "path" and groups):
         raise InputError("--by path goes with --receivers, and takes its tokens from --at.")
+    if by == "path":
+        check_paths(site or "q", flags.freeze_attention)
     names = None if groups is None else parsing.group_list(groups)
     settings = {"by": by, "groups": names, "at": at, "site": site, "direction": direction}
     job = SweepJob("patch", model, flags, settings | {"receivers": heads_identity(receivers)}, need_corrupt=True)
+    check_heads(receivers, job.config)
 
     def check(case: Case) -> int | None:
         assert case.corrupt is not None
@@ -97,7 +100,8 @@ def steer(
                 check_groups(prompt, source)
 
     with job.study(check) as study:
-        scored, notes = None, []
+        scored = None
+        notes: list[str] = []
         if direction is None:
             vectors, scored, notes = _fit_directions(study, source, settings["site"])
         else:

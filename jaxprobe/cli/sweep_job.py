@@ -9,6 +9,7 @@ from typing import Any
 from jaxprobe.cli import parsing
 from jaxprobe.cli.job import Job
 from jaxprobe.cli.options import ModelFlags, SweepFlags
+from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.errors import InputError
 from jaxprobe.core.metrics import as_metric
 from jaxprobe.model.model import Model
@@ -16,7 +17,7 @@ from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import select
 from jaxprobe.sweeps.cases import Case
 from jaxprobe.sweeps.patching import freeze_attention
-from jaxprobe.sweeps.saved import HeadSet, read_saved
+from jaxprobe.sweeps.saved import HeadSet, as_cells, read_saved
 from jaxprobe.sweeps.study import Study
 
 
@@ -67,6 +68,11 @@ def heads_identity(text: str | None) -> Any:
         raise InputError(f"{text!r} is neither a list of heads, such as 20.10,20.12, nor a file of them.")
     read_saved(text, "heads")
     return parsing.file_identity(Path(text))
+
+
+def check_heads(text: str | None, config: DecoderConfig) -> None:
+    if text is not None:
+        as_cells(config, parsing.head_list(text) or read_saved(text, "heads")[1].tolist())
 
 
 def head_set(text: str, model: Model, allow_other_model: bool) -> HeadSet:

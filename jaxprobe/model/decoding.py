@@ -24,7 +24,7 @@ from jaxprobe.prompts.packing import pad_tokens
 class Decoded(NamedTuple):
     ids: Int[Array, "batch step"]
     logprobs: Float[Array, "batch step"]
-    count: Int[Array, " batch"]
+    length: Int[Array, " batch"]
     stopped: Bool[Array, " batch"]
 
 
@@ -89,7 +89,7 @@ def decode(
         return Decoded(
             ids=decoded.ids.at[:, step].set(token),
             logprobs=decoded.logprobs.at[:, step].set(jnp.max(jax.nn.log_softmax(logits), -1)),
-            count=decoded.count + ~decoded.stopped,
+            length=decoded.length + ~decoded.stopped,
             stopped=decoded.stopped | jnp.isin(token, stop_ids),
         )
 

@@ -56,7 +56,7 @@ def generate(
     )
 
     generations = []
-    for row, count in enumerate(decoded.count):
+    for row, count in enumerate(decoded.length):
         ids, logprobs, stopped = decoded.ids[row, :count].tolist(), decoded.logprobs[row, :count], decoded.stopped[row]
         if not np.isfinite(logprobs).all():
             raise InputError("Generation met a non-finite logit. Weaken the edit, or check the weights.")

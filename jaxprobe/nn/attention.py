@@ -16,7 +16,7 @@ QUERY_BLOCK = 256  # scores are held for this many queries at a time
 
 
 class KeyValues(NamedTuple):
-    keys: Float[Array, "*layer head token size"]  # after rope
+    keys: Float[Array, "*layer head token size"]  # after rope; float32 in every dtype
     values: Float[Array, "*layer head token size"]
 
 
@@ -57,7 +57,12 @@ class Attention:
     ) -> tuple[Float[Array, "head query key"], Float[Array, "head query key"]]:
         queries, heads, size = q.shape
         by_head = q.swapaxes(0, 1)
-        parts = [contract("gqd,gkd->gqk", by_head.reshape(len(keys), -1, size), keys) for keys, _ in self.parts]
+        # Qwen2's queries and keys have a few channels in the hundreds, whose bfloat16 rounding would swamp the rest.
+        precision = "highest" if self.own.values.dtype == jnp.float32 else "high"
+        parts = [
+            jnp.einsum("gqd,gkd->gqk", by_head.reshape(len(keys), -1, size), keys, precision=precision)
+            for keys, _ in self.parts
+        ]
         scores = jnp.concatenate([part.reshape(heads, queries, -1) for part in parts], -1) * size**-0.5
         visible = self._visible(positions)
         scores = jnp.where(visible, self.taps.edit("attn_scores", scores, positions, self.key_positions), -jnp.inf)

@@ -99,6 +99,8 @@ class Decoder(nn.Module):
         return Run(x, cache, buffers)
 
     def unembed(self, resid: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
+        if resid.ndim == 1:  # for one row, XLA on a CPU would widen a whole bfloat16 head to float32
+            return self.unembed(jnp.stack([resid, jnp.zeros_like(resid)]))[0]
         return contract("...w,vw->...v", self.normalise(resid), self.head)
 
     def normalise(self, resid: Float[Array, "... width"]) -> Float[Array, "... width"]:
@@ -106,7 +108,8 @@ class Decoder(nn.Module):
 
     @property
     def head(self) -> Float[Array, "vocabulary width"]:
-        return self.ends["embedding" if self.config.tied else "head"]
+        head = self.ends["embedding" if self.config.tied else "head"]
+        return head.astype(jnp.float32) if self.config.widened else head
 
     def read(self, tokens: Tokens, probes: tuple[Probe, ...], buffers: Buffers) -> dict[str, Array]:
         """The buffers in the shapes that users see."""

@@ -57,7 +57,7 @@ def decoder_layer(
 
     copies = config.heads // config.kv_heads if splits_kv_heads(taps.edits) else 1
     k, v = (taps(site, jnp.repeat(project(config, weights, site, x), copies, 1), positions) for site in ("k", "v"))
-    own = KeyValues(*(part.swapaxes(0, 1).astype(weights["k"].dtype) for part in (_rope(taps, k, positions), v)))
+    own = KeyValues(_rope(taps, k, positions).swapaxes(0, 1), v.swapaxes(0, 1).astype(weights["v"].dtype))
 
     if rows is not None:
         x, positions = x[rows], positions[rows]

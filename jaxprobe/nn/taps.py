@@ -52,7 +52,7 @@ class Taps:
 
     def __call__(self, site: str, x: Float[Array, "token ..."], positions: Int[Array, " token"]) -> Array:
         """Edit and record `x`, which is `[token, head, feature]` or `[token, width]`."""
-        if not any(item.site == site for item in (*self.edits, *self.probes)):
+        if site not in [edit.site for edit in self.edits] + [probe.site for probe in self.probes]:
             return x
         by_head = x.swapaxes(0, 1) if site in HEAD_SITES else x[None]
         by_head = self.edit(site, by_head, positions)

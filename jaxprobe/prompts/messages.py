@@ -41,7 +41,7 @@ def check_text(text: str) -> str:
     return text
 
 
-def _message(message: Mapping[str, Any], unplaced: list[ImageLike]) -> Message:
+def _message(message: Any, unplaced: list[ImageLike]) -> Message:
     if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
         raise InputError(f"A message has a `role` and `content`: {message!r}. For several questions, see jp.batch.")
     if message["role"] not in ROLES:

@@ -21,7 +21,8 @@ from jaxprobe.sweeps.sweep import Options
 _PROBLEMS_SHOWN = 5
 _WORKERS = min(8, max(1, (os.cpu_count() or 1) // 2))
 
-Item, Made = TypeVar("Item"), TypeVar("Made")
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)

@@ -144,13 +144,13 @@ def _cohorts(model: Model, prompt: Prompt, variants: Sequence[Variant], probes: 
 
     first_layer = min(own.layer for own in reaches.values())
     cohorts = []
-    for (count, _), own in members.items():
-        own.sort()
-        chosen = [variants[index] for _, index in own]
+    for (count, _), ranked in members.items():
+        ranked.sort()
+        chosen = [variants[index] for _, index in ranked]
         unedited = tuple(edit.replace(active=np.zeros_like(edit.active)) for edit in chosen[0])
-        start = min(length - count, *(each.position for each, _ in own))
-        entries = [first_layer, *(each.layer for each, _ in own)]
-        cohorts.append(Cohort([index for _, index in own], [unedited, *chosen], entries, start, count))
+        start = min(length - count, *(each.position for each, _ in ranked))
+        entries = [first_layer, *(each.layer for each, _ in ranked)]
+        cohorts.append(Cohort([index for _, index in ranked], [unedited, *chosen], entries, start, count))
     return cohorts
 
 

@@ -99,7 +99,7 @@ def sweep_head_set(
     `curve[set, k]` has the sets `chosen`, `random` (any other heads) and `same-layer` (other heads of the same layers);
     the controls are means of `controls[control, draw, k]`.
     """
-    cells = as_cells(model, heads)
+    cells = as_cells(model.config, heads)
     ks = list(range(1, len(cells) + 1) if sizes is None else sizes)
     if draws < 1 or not all(1 <= k <= len(cells) for k in ks):
         raise InputError(f"Sizes lie between 1 and the set's {len(cells)} heads, and draws are at least 1.")

@@ -42,7 +42,7 @@ def logit_lens(
     check_single(prompt)
     chosen, group, targets = chosen_layers(model, layers), select(prompt, at), first_tokens(prompt)
     model.checked(prompt, None, Capture(resid_post=group))
-    resid = activations(model, params, prompt, "resid_post", cache)[np.ix_(chosen, group.positions)]
+    resid = activations(model, params, prompt, "resid_post", cache)[chosen][:, group.positions]
     rows = resid.reshape(-1, resid.shape[-1])
     read = np.asarray(_read(model.config, params, pad_to(rows, coarse_bucket(len(rows))), targets))[: len(rows)]
     _check_finite(read)

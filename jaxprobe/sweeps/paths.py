@@ -51,11 +51,8 @@ def sweep_paths(
     `sweep_patch`, labelled by the sender's `[layer, head]`.
     """
     source, target = source_and_target(clean, corrupt, direction)
-    if site not in INPUTS:
-        raise unknown("input of a head", site, INPUTS)
-    if options.get("fixed") is not None:
-        raise InputError("Path patching reads unedited runs, so it takes no fixed edits and no frozen attention.")
-    cells, part = as_cells(model, receivers), align(source, target, at)
+    check_paths(site, has_fixed_edits=options.get("fixed") is not None)
+    cells, part = as_cells(model.config, receivers), align(source, target, at)
     senders = [layer for layer in chosen_layers(model, layers) if layer < cells[:, 0].max()]
     if not senders:
         raise InputError("No layer to sweep lies below the receivers. Choose receivers in a later layer.")
@@ -76,6 +73,13 @@ def sweep_paths(
     over = {"layer": senders, "head": range(model.config.heads)}
     effects = single_valued(sweep(model, params, target, path, metric, over=over, **options), "Path patching")
     return patch_result(model, params, source, target, effects, metric, direction, options)
+
+
+def check_paths(site: str, has_fixed_edits: bool) -> None:
+    if site not in INPUTS:
+        raise unknown("input of a head", site, INPUTS)
+    if has_fixed_edits:
+        raise InputError("Path patching reads unedited runs, so it takes no fixed edits and no frozen attention.")
 
 
 @partial(jax.jit, static_argnums=(0, 1))

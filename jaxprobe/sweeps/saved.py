@@ -18,6 +18,7 @@ from jaxtyping import Float, Int
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edit, affine, project_out, steer
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.core.indices import check_range
@@ -46,7 +47,7 @@ class HeadSet:
 
     def __post_init__(self) -> None:
         parse_selector(self.at)
-        object.__setattr__(self, "heads", tuple(map(tuple, as_cells(self.model, self.heads).tolist())))
+        object.__setattr__(self, "heads", tuple(map(tuple, as_cells(self.model.config, self.heads).tolist())))
 
     @classmethod
     def top(cls, model: Model, effects: xr.DataArray, count: int, by: str | None = None, **settings: Any) -> Self:
@@ -120,7 +121,7 @@ class Direction:
 Heads = HeadSet | Sequence[tuple[int, int]]
 
 
-def as_cells(model: Model, heads: Heads) -> Int[np.ndarray, "head 2"]:
+def as_cells(config: DecoderConfig, heads: Heads) -> Int[np.ndarray, "head 2"]:
     cells = np.array(heads.heads if isinstance(heads, HeadSet) else heads)
     if (
         cells.ndim != 2
@@ -129,8 +130,8 @@ def as_cells(model: Model, heads: Heads) -> Int[np.ndarray, "head 2"]:
         or len(np.unique(cells, axis=0)) < len(cells)
     ):
         raise InputError(f"Heads are a list of distinct (layer, head) pairs, not {heads!r}.")
-    check_range(cells[:, 0], model.config.layers, "layer")
-    check_range(cells[:, 1], model.config.heads, "head")
+    check_range(cells[:, 0], config.layers, "layer")
+    check_range(cells[:, 1], config.heads, "head")
     return cells
 
 

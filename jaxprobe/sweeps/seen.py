@@ -48,11 +48,11 @@ def _view(label: str, prompt: Prompt, overlays: dict[str, np.ndarray]) -> View:
 
 def _attention(study: Study, prompt: Prompt, effect: xr.DataArray | None) -> dict[str, np.ndarray]:
     pattern = observe(study.model, study.params, prompt, Capture(pattern=prompt.last), study.cache).pattern
-    rows = {"mean of all heads": pattern}
+    rows = {"mean of all heads": np.asarray(pattern)}
     if effect is not None and effect.dims == ("layer", "head"):
         for cell in strongest(effect, _HEADS):
             layer, head = (int(effect[dim][index]) for dim, index in cell.items())
-            rows[f"head {layer}.{head}"] = pattern[layer, head]
+            rows[f"head {layer}.{head}"] = np.asarray(pattern[layer, head])
     return {f"attention of the last token, {name}": _drawn(prompt, row) for name, row in rows.items()}
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxprobe.core.arrays import AnyArray
 from jaxprobe.core.captures import Probe
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edit
@@ -29,7 +30,7 @@ class Shared(NamedTuple):
     """What all variants of a sweep have in common."""
 
     inputs: Inputs
-    start: Int[Array, ""]
+    start: Int[AnyArray, ""]
     cache: KeyValues
     fixed: tuple[Edit, ...]
     probes: tuple[Probe, ...]

@@ -30,7 +30,7 @@ class Collector:
         if dict(result.sizes) != dict(first.sizes) or set(result.data_vars) != set(first.data_vars):
             raise InputError(f"This result has shape {dict(result.sizes)}, and the first had {dict(first.sizes)}.")
         # Labels that differ between examples, such as positions, give way to the place along the axis.
-        differing = [name for name in first.coords if not np.array_equal(first[name], result.coords.get(name))]
+        differing = [name for name in first.coords if not np.array_equal(first[name], result.coords.get(name, ()))]
         self._first = first.drop_vars(differing) if differing else first
         for name, rows in self._rows.items():
             rows[row] = result[name].values

@@ -15,13 +15,50 @@ def answer_ids(prompt):
     return [targets[mask].tolist() for targets, mask in zip(scoring.targets, scoring.mask, strict=True)]
 
 
+class _MapHook:
+    """Changes a layer's scores or pattern, [head, query, key], by standing in for softmax while it attends."""
+
+    def __init__(self, attention, site, change):
+        def begin(*_):
+            self.softmax = softmax = torch.nn.functional.softmax
+
+            def changed(scores, **options):
+                if site == "attn_scores":
+                    scores = _applied(change, scores)
+                pattern = softmax(scores, **options)
+                return _applied(change, pattern) if site == "pattern" else pattern
+
+            torch.nn.functional.softmax = changed
+
+        def end(*_):
+            torch.nn.functional.softmax = self.softmax
+
+        self.handles = attention.register_forward_pre_hook(begin), attention.register_forward_hook(end, prepend=True)
+
+    def remove(self):
+        for handle in self.handles:
+            handle.remove()
+
+
+def _applied(change, x):
+    result = change(x.clone())
+    return x if result is None else result
+
+
+class _WithMaps(Reference):
+    def _hook(self, site, layer, change):
+        if site in ("attn_scores", "pattern"):
+            return _MapHook(self.layers[layer].self_attn, site, change)
+        return super()._hook(site, layer, change)
+
+
 class Hooks:
     """One uncached transformers pass for each answer of each question asked."""
 
     def __init__(self, model, dtype="float32", **options):
         self.family = locate(model).family
         self.config, self.options = self.family.decoder, Preprocessing(**options)
-        self.reference = Reference(self.family, dtype)
+        self.reference = _WithMaps(self.family, dtype)
 
     def inputs(self, question=QUESTION, *pictures):
         return self.family.reference_inputs(question, pictures, self.options)
@@ -54,6 +91,26 @@ def writing(value, rows=slice(None), columns=slice(None)):
         x = x.clone()
         x[0, rows, columns] = value
         return x
+
+    return change
+
+
+def adding(vector, rows=slice(None)):
+    def change(x):
+        x = x.clone()
+        x[0, rows] += torch.as_tensor(vector)
+        return x
+
+    return change
+
+
+def blocking(queries, keys, heads=slice(None)):
+    def change(scores):
+        blocked = torch.zeros_like(scores[0], dtype=torch.bool)
+        rows = blocked[0].clone()
+        rows[queries] = True
+        blocked[heads] = rows & torch.isin(torch.arange(scores.shape[-1]), torch.as_tensor(keys))
+        return scores.masked_fill(blocked, -torch.inf)
 
     return change
 

@@ -1,0 +1,58 @@
+"""Every Python block and every `jaxprobe` command in the manual is run, each page from its top."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxprobe as jp
+from jaxprobe.prompts.scene import draw_scene
+from tests.support.commands import in_a_process, jaxprobe
+from tests.support.data import write_data
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
+ON_REAL_WEIGHTS = ("README.md", "docs/tutorial.md", "docs/pytorch.md")  # the others use a small random model
+NO_JAX = "import sys; sys.modules['jax'] = sys.modules['jaxprobe'] = None\n"
+
+
+def blocks(page):
+    found = re.findall(r"^```([a-z ]*)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return [(kind, code) for kind, code in found if kind.startswith("python") or re.search("^jaxprobe ", code, re.M)]
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.real] * (page in ON_REAL_WEIGHTS)) for page in PAGES if blocks(page)]
+)
+def test_a_page_runs(page, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw_scene().save("photo.jpg")
+    draw_scene(mirrored=True).save("mirrored.jpg")
+    write_data(tmp_path, 4).rename("examples.jsonl")
+    names = {}
+    for kind, code in blocks(page):
+        if page not in ON_REAL_WEIGHTS:
+            code = code.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(request.getfixturevalue("vlm_folder")))
+            code = re.sub(r"(max.image.tokens.)64", r"\g<1>4", code)
+        if kind == "python":
+            exec(compile(code, page, "exec"), names)
+        elif kind == "python torch":
+            done = in_a_process([sys.executable, "-c", NO_JAX + code])
+            assert done.code == 0, done.err
+        else:
+            for line in re.findall("^jaxprobe (.*)", code.replace("\\\n", " "), re.MULTILINE):
+                done = jaxprobe(*shlex.split(line, comments=True))
+                assert done.code == 0, done.err
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    manual = "".join((ROOT / page).read_text() for page in PAGES)
+    assert [name for name in jp.__all__ if not (getattr(jp, name) and re.search(rf"(jp\.|`){name}\b", manual))] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, "weights/README.md"])
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
+    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
