@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-small test-real lint benchmark
+.PHONY: demo test test-small test-real lint benchmark catalogue
 
 demo: $(VENV)/.run
 	$(BIN)/jaxprobe demo
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.sweeps
+
+catalogue: $(VENV)/.run
+	$(BIN)/python -m jaxprobe.cli.catalogue > weights/README.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

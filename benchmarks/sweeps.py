@@ -93,9 +93,7 @@ def main() -> None:
     reference, answers = Reference(family, attention="sdpa"), clean.inputs.scoring.targets[:, 0].tolist()
     end = len(clean.all.positions)
 
-    print(
-        f"{describe_machine()}\n{end} tokens; best of {arguments.repeats}; loop scaled from {LOOP_SAMPLE} cells\n"
-    )
+    print(f"{describe_machine()}\n{end} tokens; best of {arguments.repeats}; loop scaled from {LOOP_SAMPLE} cells\n")
     print(
         "| Sweep | Cells | Hook loop, s | Ours, s | Ratio | Tuned PyTorch, s (batch) | Ours, decoder, s | Ratio ",
         end="",

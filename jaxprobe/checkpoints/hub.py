@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from jaxprobe.checkpoints.pickled import require_torch
 from jaxprobe.checkpoints.published import PICKLES, SAFETENSORS
@@ -15,12 +17,23 @@ SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
 _ELSEWHERE = ("*/*", "consolidated*")  # exports and second copies of the weights
 
 
+class _LateBar(tqdm):
+    """Appears only if a download takes a while, so that a cached model loads in silence."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
+
+
 def fetch(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     """The cache folder that holds the matching files. Without a network, a cached copy serves."""
     with _explained(hub_id):
         return Path(
             huggingface_hub.snapshot_download(
-                hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(_ELSEWHERE)
+                hub_id,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=list(_ELSEWHERE),
+                tqdm_class=_LateBar,
             )
         )
 

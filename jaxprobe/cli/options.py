@@ -78,7 +78,9 @@ class SweepFlags(ScoreFlags):
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each field of a dataclass parameter as a flag of its own."""
     declared = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: own.annotation for name, own in declared.items() if dataclasses.is_dataclass(own.annotation)}
+    groups: dict[str, Any] = {
+        name: own.annotation for name, own in declared.items() if dataclasses.is_dataclass(own.annotation)
+    }
     flags = [own for name, own in declared.items() if name not in groups]
     flags += [own for kind in groups.values() for own in inspect.signature(kind).parameters.values()]
 

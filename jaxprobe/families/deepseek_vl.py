@@ -196,13 +196,6 @@ class DeepSeekVl(Family):
             return self.vision.tower.image_size, self.image_processor.resample
         return self.vision.sam.image_size, self.image_processor.high_res_resample
 
-    def reference_model(self, **options: Any) -> Any:
-        model = super().reference_model(**options)
-        if self.vision.sam is not None:  # unlike SigLIP, SAM does not cast its pixels
-            patches = model.model.high_res_vision_model.vision_encoder.patch_embed
-            patches.register_forward_pre_hook(lambda _, arguments: arguments[0].to(model.dtype))
-        return model
-
     def reference_inputs(
         self, question: str, pictures: Sequence[Image.Image], options: Preprocessing
     ) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from jaxprobe.nn.vit import BlockConfig
 from jaxprobe.prompts.chat import Chat
 from jaxprobe.prompts.geometry import Geometry, grid_rectangles
 from jaxprobe.prompts.layout import ImageLayout, Preprocessing, as_pictures
-from jaxprobe.prompts.messages import Message
 
 _IMAGE, _BREAK, _END = "[IMG]", "[IMG_BREAK]", "[IMG_END]"
 _DEFAULTS: dict[str, Any] = {
@@ -37,13 +36,6 @@ _TOWER = (
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "hidden_act", "num_channels"),
     *("image_size", "patch_size"),
 )
-
-
-class PixtralChat(Chat):
-    def _turn(self, message: Message, texts: list[str]) -> dict[str, Any]:
-        """The template takes the system prompt only as a string."""
-        plain = Chat(self.tokenizer, self.template, self.stop_ids, self.image_token)
-        return super()._turn(message, texts) if message.role != "system" else plain._turn(message, texts)
 
 
 class Pixtral(Family):
@@ -119,7 +111,9 @@ class Pixtral(Family):
     def chat(self) -> Chat:
         # Early copies of the template look for a part's text under "content".
         template = (self.template() or "").replace('chunk["content"]', 'chunk["text"]') or None
-        return PixtralChat(self.tokenizer, template, self.stop_ids(), _IMAGE, takes_parts=True, adds_start=True)
+        return Chat(
+            self.tokenizer, template, self.stop_ids(), _IMAGE, takes_parts=True, plain_system=True, adds_start=True
+        )
 
     def check_options(self, options: Preprocessing) -> None:
         super().check_options(options)

@@ -79,7 +79,7 @@ class Reference:
 
     def greedy(self, inputs: Mapping[str, Any], count: int, stop_ids: Sequence[int]) -> list[int]:
         """transformers' cached decoding, with the checkpoint's sampling defaults switched off."""
-        floats = {name: value.to(self.dtype) for name, value in inputs.items() if name.startswith("pixel_values")}
+        floats = {name: value.to(self.dtype) for name, value in inputs.items() if "pixel_values" in name}
         ids = self.model.generate(
             **{**inputs, **floats},
             max_new_tokens=count,

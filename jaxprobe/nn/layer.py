@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.nn.attention import Attention, KeyValues
-from jaxprobe.nn.ops import Weights, add_bias, contract, linear, rms_norm, rotate
+from jaxprobe.nn.ops import Weights, linear, rms_norm, rotate
 from jaxprobe.nn.taps import Taps, splits_kv_heads
 
 
@@ -63,7 +63,7 @@ def decoder_layer(
         x, positions = x[rows], positions[rows]
     q = taps("q", project(config, weights, "q", x), positions)
     z = taps("z", Attention(taps, own, past)(_rope(taps, q, positions), positions), positions)
-    attended = add_bias(contract("thd,whd->tw", z, weights["out"]), weights, "out")
+    attended = linear(z.reshape(len(z), -1), weights | {"out": weights["out"].reshape(config.width, -1)}, "out")
     x = taps("resid_mid", x + taps("attn_out", attended, positions), positions)
 
     normed = rms_norm(x, weights["mlp_norm"], config.norm_eps)

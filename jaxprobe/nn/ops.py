@@ -31,8 +31,9 @@ def contract(pattern: str, x: Array, y: Array) -> Array:
 
 def linear(x: Float[Array, "... in"], weights: Weights, name: str) -> Float[Array, "..."]:
     """`x` times `weights[name]`, shaped `[*out, in]`, plus `weights[name + "_bias"]` if there is one."""
-    out = "abc"[: weights[name].ndim - 1]
-    return add_bias(contract(f"...i,{out}i->...{out}", x, weights[name]), weights, name)
+    *out, width = weights[name].shape
+    flat = contract("...i,oi->...o", x, weights[name].reshape(-1, width))  # a CPU would transpose a 3-D weight first
+    return add_bias(flat.reshape(*x.shape[:-1], *out), weights, name)
 
 
 def add_bias(x: Array, weights: Weights, name: str) -> Array:
@@ -50,7 +51,8 @@ def layer_norm(x: Float[Array, "... width"], weights: Weights, name: str, eps: f
 
 def rotate(x: Float[Array, "token head size"], angles: Float[Array, "token half"]) -> Float[Array, "token head size"]:
     """Rotary embedding that pairs feature i with feature i + size / 2."""
-    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
+    # Without the barrier, XLA on a CPU computes them again for every head and variant.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]))
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

@@ -33,6 +33,7 @@ class Chat:
     image_marker: str | None = None  # what the template writes for an image, if not the image token
     system_prompt: str | None = None
     takes_parts: bool = False  # whether the template reads a list of parts or one string a message
+    plain_system: bool = False  # whether it reads the system message as one string all the same
     adds_start: bool = False  # whether the tokenizer's start tokens precede a text that lacks them
 
     @property
@@ -67,7 +68,8 @@ class Chat:
             else:
                 parts.append({"type": "text", "text": part})
         joined = "".join(part.get("text", self.marker + "\n") for part in parts)
-        return {"role": message.role, "content": parts if self.takes_parts and self.template else joined}
+        as_parts = self.takes_parts and self.template and not (self.plain_system and message.role == "system")
+        return {"role": message.role, "content": parts if as_parts else joined}
 
     def _apply(self, turns: list[dict[str, Any]], add_generation_prompt: bool) -> str:
         if self.template is None:

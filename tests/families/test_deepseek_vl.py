@@ -1,8 +1,6 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -21,6 +19,7 @@ from jaxprobe.model.parity import check_parity
 from jaxprobe.nn import sam
 from jaxprobe.prompts.layout import Preprocessing
 from tests.support.checkpoints import SHARED, edit_config, edit_tensors, needs_shared, noise_image
+from tests.support.commands import run_without_torch
 from tests.support.deepseek_vl import END, IMAGE, SAM, SIGLIP, START, published_name, write_deepseek_vl
 from tests.support.family_checks import FamilyChecks, failures
 from tests.support.hooks import QUESTION, answer_ids, assert_close
@@ -208,15 +207,4 @@ def test_deepseek_vl_and_molmo_run_without_torch(tmp_path):
     for folder in folders:
         folder.mkdir()
     write_deepseek_vl(folders[0], hybrid=False), write_deepseek_vl(folders[1], hybrid=True), write_molmo(folders[2])
-    script = """
-import sys, einops, jax.numpy as jnp, numpy as np
-for array in (np.zeros(1), jnp.zeros(1)):  # einops would take the entry below for a loaded torch
-    einops.rearrange(array, "a -> a")
-sys.modules["torch"] = None
-import jaxprobe as jp
-for folder in sys.argv[1:]:
-    model, params, processor = jp.load(folder)
-    assert np.isfinite(model.apply(params, processor("Where?", np.zeros((64, 64, 3), np.uint8))).next_logits).all()
-"""
-    result = subprocess.run([sys.executable, "-c", script, *folders], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert run_without_torch(*folders) == ["True"] * len(folders)

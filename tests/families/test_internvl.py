@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -25,6 +23,7 @@ from tests.support.any_size_checkpoints import (
 )
 from tests.support.any_size_checks import CONFIGS, AnySizeChecks, changed_copy, family_in, parameter_counts
 from tests.support.checkpoints import edit_tensors, needs_shared, noise_image
+from tests.support.commands import run_without_torch
 from tests.support.family_checks import failures
 from tests.support.hooks import QUESTION
 from tests.support.tokenizers import CORPUS
@@ -178,16 +177,4 @@ def test_the_families_of_any_size_run_without_torch(tmp_path):
     writers = (write_qwen_vl, write_pixtral, write_internvl, write_internvl_original)
     folders = [write(tmp_path / write.__name__) for write in writers]
     folders.append(write_internvl_original(tmp_path / "qwen3", "qwen3"))
-    script = f"""
-import sys, einops, jax.numpy as jnp, numpy as np
-for array in (np.zeros(1), jnp.zeros(1)):  # or einops would take the None below for a loaded torch
-    einops.rearrange(array, "a -> a")
-sys.modules["torch"] = None
-import jaxprobe as jp
-for folder in sys.argv[1:]:
-    model, params, processor = jp.load(folder, max_image_tokens=20)
-    prompt = processor({QUESTION!r}, np.zeros((64, 64, 3), np.uint8))
-    assert np.isfinite(model.apply(params, prompt).next_logits).all()
-"""
-    done = subprocess.run([sys.executable, "-c", script, *folders], capture_output=True, text=True, input="y\n" * 9)
-    assert done.returncode == 0, done.stderr
+    assert run_without_torch(*folders) == ["True"] * len(folders)

@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -24,6 +22,7 @@ from jaxprobe.prompts.fit import FITS, fit_square
 from jaxprobe.prompts.geometry import CroppedWarning
 from jaxprobe.prompts.layout import Preprocessing
 from tests.support.checkpoints import SHARED, edit_config, needs_shared, noise_image
+from tests.support.commands import run_without_torch
 from tests.support.family_checks import SIZES, FamilyChecks, failures
 from tests.support.hooks import QUESTION, answer_ids
 from tests.support.llava import write_native, write_original, write_original_next
@@ -300,27 +299,10 @@ def test_unimplemented_settings_are_refused_by_name(folders, tmp_path, layout, n
 
 def test_running_needs_no_torch(folders, tmp_path):
     converted = jp.convert(folders["share"], tmp_path / "converted")
-    program = """
-import sys, einops, jax, numpy as np
-for array in (np.zeros(1), jax.numpy.zeros(1)):
-    einops.rearrange(array, "a -> a")  # or einops would take the None below for a loaded torch
-sys.modules["torch"] = None
-import jaxprobe as jp
-for folder in sys.argv[2:]:
-    model, params, processor = jp.load(folder)
-    prompt = processor("Describe the picture.", np.zeros((64, 64, 3), np.uint8))
-    assert np.isfinite(model.apply(params, prompt).next_logits).all()
-try:
-    jp.load(sys.argv[1])
-except jp.InputError as error:
-    print(error)
-"""
     runnable = [converted, folders["native"], folders["next"], folders["original-next"]]
-    result = subprocess.run(
-        [sys.executable, "-c", program, folders["share"], *runnable], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert "pickled weights needs PyTorch" in result.stdout
+    *ran, pickled = run_without_torch(*runnable, folders["share"])
+    assert ran == ["True"] * 4
+    assert "pickled weights needs PyTorch" in pickled
 
 
 THIRTEEN_B = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40, "num_attention_heads": 40}

@@ -51,3 +51,26 @@ def jaxprobe(*arguments, **flags):
 def in_a_process(command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
     return Finished(done.returncode, done.stdout, done.stderr)
+
+
+_WITHOUT_TORCH = """
+import sys, einops, jax.numpy as jnp, numpy as np
+for array in (np.zeros(1), jnp.zeros(1)):  # or einops would take the None below for a loaded torch
+    einops.rearrange(array, "a -> a")
+sys.modules["torch"] = None
+import jaxprobe as jp
+for folder in sys.argv[1:]:
+    try:
+        model, params, processor = jp.load(folder)
+        prompt = processor("Where?", np.zeros((64, 64, 3), np.uint8))
+        print(np.isfinite(model.apply(params, prompt).next_logits).all())
+    except jp.InputError as error:
+        print(error)
+"""
+
+
+def run_without_torch(*folders):
+    """For each checkpoint, "True" if it ran and its error if not. Any offer to run its code would be accepted."""
+    done = in_a_process([sys.executable, "-c", _WITHOUT_TORCH, *folders], input="y\n" * 9)
+    assert done.code == 0, done.err
+    return done.out.splitlines()

@@ -12,6 +12,7 @@ from jaxprobe.checkpoints.locating import Checkpoint, locate
 from jaxprobe.model.parity import check_parity
 from tests.support.checkpoints import noise_image
 from tests.support.hooks import QUESTION, Hooks, answer_ids, assert_close, rows_of, writing
+from tests.support.shapes import assert_highest_precision
 
 SIZES = {"wide": (131, 47), "tall": (53, 118), "square": (64, 64), "tiny": (5, 3)}
 
@@ -74,6 +75,11 @@ class FamilyChecks:
         rows, resid = rows_of("image", clean), hooks.read(inputs, "resid_post")
         patches = [("resid_post", layer, writing(resid[layer, rows], rows)) for layer in layers]
         assert_close(patched[0], [hooks.margin(corrupt_inputs, answers, patch) for patch in patches])
+
+    def test_float32_asks_for_the_highest_precision(self, loaded):
+        model, params, processor = loaded
+        prompt = processor(QUESTION, noise_image(*SIZES["square"]))
+        assert_highest_precision(lambda params: model.encode(params, prompt).inputs.features, params)
 
     def test_a_conversion_stands_alone(self, folder, loaded, tmp_path):
         source = shutil.copytree(folder.parent, tmp_path / "source") / folder.name
