@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +16,13 @@ from jaxprobe.cli.options import ModelFlags, QuestionFlags
 from jaxprobe.core.dtypes import as_dtype
 from jaxprobe.datasets.examples import Example
 from jaxprobe.model.loading import load_processor, load_weights
+from jaxprobe.prompts.geometry import CroppedWarning
 from jaxprobe.reports.report import write_report
 from jaxprobe.runs.folder import RunFolder
 from jaxprobe.sweeps.cases import Case, check_cases
 from jaxprobe.sweeps.seen import views
 from jaxprobe.sweeps.study import Study, early_identity
+from jaxprobe.sweeps.summaries import noted
 
 
 class Job:
@@ -33,6 +36,7 @@ class Job:
         always_stored: bool = True,
     ) -> None:
         self.command, self.flags, self.examples, self.settings = command, flags, examples, settings
+        self._notes: list[str] = []
         self.is_dataset = flags.data is not None
         self._seed = getattr(flags, "seed", 0)
         self._dtype = None if model.dtype is None else as_dtype(model.dtype)
@@ -48,19 +52,33 @@ class Job:
         self._processor = load_processor(self._checkpoint, options)
 
     @contextmanager
-    def study(self, check: Callable[[Case], int | None]) -> Iterator[Study]:
+    def study(self, check: Callable[[Case], object]) -> Iterator[Study]:
         """Check every example, and only then load the weights."""
-        if not self._resumes:  # a run's first start has checked them
-            check_cases(self._processor, self.examples, check, progress=self.is_dataset)
+        notes = [] if self._resumes else self._check(check)  # a run's first start has checked them
         model, params = load_weights(self._checkpoint, self._dtype)
         common: dict[str, Any] = {"name": self.command, "settings": self.settings, "seed": self._seed, "progress": True}
-        with Study(model, params, self._processor, self.examples, self.out, **common) as study:
+        with (
+            Study(model, params, self._processor, self.examples, self.out, **common) as study,
+            warnings.catch_warnings(action="ignore", category=CroppedWarning),
+        ):
+            if notes or self._resumes:
+                self._notes = study.remember("notes", lambda: xr.Dataset(attrs={"notes": notes})).attrs["notes"]
             yield study
+
+    def _check(self, check: Callable[[Case], object]) -> list[str]:
+        """Returns a note if some target is partly cropped away."""
+        with warnings.catch_warnings(record=True, action="always", category=CroppedWarning) as caught:
+            check_cases(self._processor, self.examples, check, progress=self.is_dataset)
+        for each in {str(each.message): each for each in caught}.values():
+            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+        cropped = sorted({str(each.message) for each in caught if each.category is CroppedWarning})
+        return [("In some rows, such as this one: " if self.is_dataset else "") + note for note in cropped[:1]]
 
     def combine(self, study: Study, per_example: xr.Dataset) -> xr.Dataset:
         return study.summarise(per_example) if self.is_dataset else per_example.isel(example=0, drop=True)
 
     def store(self, study: Study, result: xr.Dataset) -> tuple[xr.Dataset, Path | None]:
+        result = noted(result, *self._notes)
         if self.out is None:
             return result, None
         return study.finish(result, views(study, result.get("effect"))), write_report(self.out)

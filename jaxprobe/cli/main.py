@@ -96,7 +96,7 @@ def parity(
             ["stage", "measure", "error", "tolerance", "passed"], (list(each.values()) for each in records)
         )
     verdict = "Every stage matches PyTorch." if departs is None else f"The first stage that departs: {departs}."
-    print(verdict, file=sys.stderr if json else sys.stdout)
+    print(verdict)
     raise Exit(departs is not None)
 
 

@@ -1,5 +1,6 @@
 """Flags that several commands share. This module stays light, so that `--help` is quick."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+from jaxprobe.cli.printing import only_json
 
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 Dtype = Annotated[str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU where it fits.")]
@@ -90,7 +93,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             name: kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
             for name, kind in groups.items()
         }
-        command(**built, **values)
+        wants_json = values.get("json") or any(getattr(group, "json", False) for group in built.values())
+        with only_json() if wants_json else contextlib.nullcontext():
+            command(**built, **values)
 
     flat.__signature__ = inspect.Signature([own.replace(kind=own.KEYWORD_ONLY) for own in flags])  # type: ignore[attr-defined]
     flat.__annotations__ = {own.name: own.annotation for own in flags}

@@ -3,6 +3,8 @@
 import hashlib
 import re
 import runpy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jaxprobe.cli.options import PreprocessingFlags, QuestionFlags
@@ -35,8 +37,9 @@ def examples(flags: QuestionFlags, need_answer: bool, need_corrupt: bool) -> lis
         if row:
             raise InputError(f"--data takes the place of --{next(iter(row)).replace('_', '-')}. Give one or the other.")
         return read_examples(flags.data, need_answer=need_answer, need_corrupt=need_corrupt, limit=flags.limit)
-    for value in row.values():
-        check_text(value if isinstance(value, str) else "")
+    for name, value in row.items():
+        if isinstance(value, str) and not check_text(value).strip():
+            raise InputError(f"--{name.replace('_', '-')} is empty. Give some text.")
     for problem, message in (
         ("prompt" not in row, "Give --prompt, or --data with a file of examples."),
         (flags.limit is not None, "--limit goes with --data."),
@@ -62,10 +65,22 @@ def metric(name: str) -> metrics.MetricLike:
     path, _, function = name.rpartition(":")
     if not path.endswith(".py"):
         raise unknown("metric", name, [*METRICS, "contrast:LABEL,LABEL", "FILE.py:NAME"])
-    found = runpy.run_path(path).get(function) if Path(path).is_file() else None
+    with blamed_on(path):
+        found = runpy.run_path(path).get(function) if Path(path).is_file() else None
     if not callable(found):
         raise InputError(f"There is no function or metric {function} in {path}.")
     return found
+
+
+@contextmanager
+def blamed_on(metric: str) -> Iterator[None]:
+    """A fault in the user's own code is a mistake in the input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The metric {metric} fails: {type(error).__name__}: {error}") from error
 
 
 def metric_identity(name: str) -> str:

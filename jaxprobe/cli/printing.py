@@ -3,8 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -14,8 +17,22 @@ _INTERVAL = ("low", "high")
 _COMPANION = re.compile(r"(.+_)?(low|high|p_adjusted|significant|per_example)")
 
 
+_json_output: ContextVar[TextIO | None] = ContextVar("json_output", default=None)
+
+
+@contextmanager
+def only_json() -> Iterator[None]:
+    """Send all but `print_json` to standard error, whatever a user's metric or a library prints."""
+    token = _json_output.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_output.reset(token)
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(_finite(value), allow_nan=False))
+    print(json.dumps(_finite(value), allow_nan=False), file=_json_output.get())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -65,6 +82,11 @@ def print_result(result: "xr.Dataset") -> None:
         ]
         print(f"\nStrongest cells ({effect.attrs.get('long_name', 'effect')}):")
         print_table([*labels, *columns], rows)
+    elif "top_token" in result:
+        print("The likeliest next token, at the last position read:")
+        last = result.isel(position=-1)
+        columns = ["layer", "top_token", "top_probability"]
+        print_table(columns, zip(*(last[name].values.tolist() for name in columns), strict=True))
     print("", *result.attrs.get("notes", []), sep="\n")
 
 

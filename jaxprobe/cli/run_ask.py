@@ -4,10 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxprobe.cli import parsing, printing
 from jaxprobe.cli.job import Job
 from jaxprobe.cli.options import ModelFlags, QuestionFlags
-from jaxprobe.cli.sweep_job import check_heads, head_set, heads_identity
+from jaxprobe.cli.sweep_job import check_heads, head_set, heads_identity, heads_tokens
 from jaxprobe.core.edits import Edit
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.core.groups import Group
@@ -42,7 +44,7 @@ def run(
     settings |= {"heads": heads_identity(heads), "direction": direction and parsing.file_identity(direction)}
     rules = [read_saved(direction, "direction")[0]["tokens"]] if direction else []
     if heads:
-        rules.append("all" if parsing.head_list(heads) else read_saved(heads, "heads")[0]["tokens"])
+        rules.append(heads_tokens(heads))
     rows = parsing.examples(flags, need_answer=False, need_corrupt=False)
     unscored: dict[str, Any] = dict.fromkeys(("answer", "versus", "response", "corrupt_image", "corrupt_prompt"))
     examples = [replace(row, spans=(), **unscored) for row in rows]
@@ -51,6 +53,8 @@ def run(
 
     def tokens(prompt: Prompt, rule: str) -> Group:
         group = select(prompt, at or rule)
+        if during == "new" and not np.all(group.generated):
+            raise InputError(f"--during new leaves nothing of the tokens {at or rule}. Add --at reply.")
         return group if during == "both" else group & (prompt.reply if during == "new" else ~prompt.reply)
 
     def check(case: Case) -> None:

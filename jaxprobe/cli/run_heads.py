@@ -8,14 +8,14 @@ import numpy as np
 import xarray as xr
 
 from jaxprobe.cli.options import ModelFlags, SweepFlags
-from jaxprobe.cli.sweep_job import SweepJob, check_groups, check_heads, head_set, heads_identity
+from jaxprobe.cli.sweep_job import SweepJob, check_groups, check_heads, head_set, heads_identity, heads_tokens
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.sweeps.ablation_study import compare_with_controls, curve_sizes, references, with_advantage
 from jaxprobe.sweeps.cases import Case
 from jaxprobe.sweeps.heads import ABLATIONS, PARTS, sweep_head_set, sweep_heads, sweep_layers
-from jaxprobe.sweeps.saved import HeadSet
+from jaxprobe.sweeps.saved import HeadSet, check_destination
 from jaxprobe.sweeps.study import Study
-from jaxprobe.sweeps.summaries import caveats
+from jaxprobe.sweeps.summaries import caveats, noted
 
 DEFAULT_TOP = 10
 
@@ -23,7 +23,7 @@ DEFAULT_TOP = 10
 def run(
     model: ModelFlags,
     flags: SweepFlags,
-    at: str,
+    tokens: str | None,
     ablation: str,
     part: str,
     top: int | None,
@@ -33,12 +33,15 @@ def run(
     allow_other_model: bool,
 ) -> None:
     _check_flags(flags, ablation, part, top, heads, save)
+    check_destination(save)
+    identity = heads_identity(heads)
+    at = tokens or heads_tokens(heads)
     settings = {
         "at": at,
         "ablation": ablation,
         "part": part,
         "top": top,
-        "heads": heads_identity(heads),
+        "heads": identity,
         "draws": draws,
     }
     job = SweepJob("heads", model, flags, settings, need_corrupt=ablation == "resample" and flags.data is None)
@@ -59,8 +62,8 @@ def run(
             settings: dict[str, Any] = {"heads": chosen, "sizes": sizes, "draws": draws, "seed": study.seed}
             curves = study.map("head sets", lambda case: sweep_head_set(**settings, **arguments(case)), indices)
             result = job.combine(study, with_advantage(curves))
-            result["heads"] = "rank", [f"{layer}.{head}" for layer, head in chosen.heads]
-            return result.assign_attrs(notes=[*result.attrs.get("notes", []), compare_with_controls(result)])
+            result["heads"] = "rank", _names(chosen)
+            return noted(result, compare_with_controls(result))
 
         if part != "head":
             effects = study.map("layers", lambda case: sweep_layers(part=part, layers=job.layers, **arguments(case)))
@@ -83,6 +86,9 @@ def run(
                 result = _with_set(result, score(chosen, held_out), held_out is not None)
         if save is not None:
             replace(chosen, at=at, name=save.stem).save(save)
+            result = noted(
+                result, f"Saved as {save.name}, which zeroes them when applied: {', '.join(_names(chosen))}."
+            )
         return job.finish(study, result)
 
 
@@ -99,6 +105,10 @@ def _check_flags(
         raise InputError("--heads names the heads, so --top and --layers have nothing to choose. Leave them out.")
     if ablation == "zero" and (flags.corrupt_image or flags.corrupt_prompt):
         raise InputError("Zero ablation reads no corrupt prompt. Add --ablation resample, or use `sweep patch`.")
+
+
+def _names(chosen: HeadSet) -> list[str]:
+    return [f"{layer}.{head}" for layer, head in chosen.heads]
 
 
 def _halves(study: Study) -> tuple[Any, np.ndarray | None]:

@@ -12,16 +12,17 @@ from jaxprobe.cli.options import ModelFlags, ScoreFlags, SweepFlags
 from jaxprobe.cli.sweep_job import SweepJob, check_groups, check_heads, head_set, heads_identity
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.prompts.selectors import select
-from jaxprobe.sweeps.alignment import align
+from jaxprobe.sweeps.alignment import align, grids
 from jaxprobe.sweeps.cases import Case
 from jaxprobe.sweeps.knockout import check_knockout, sweep_knockout
 from jaxprobe.sweeps.lens import direct_effects, first_tokens, logit_lens
 from jaxprobe.sweeps.means import mean_difference
 from jaxprobe.sweeps.patching import GRIDS, patch_parts, patched_site, source_and_target, sweep_patch
 from jaxprobe.sweeps.paths import check_paths, sweep_paths
-from jaxprobe.sweeps.saved import Direction, check_steering, read_saved
+from jaxprobe.sweeps.saved import Direction, check_destination, check_steering, read_saved
 from jaxprobe.sweeps.steering import sweep_steer
 from jaxprobe.sweeps.study import Study
+from jaxprobe.sweeps.summaries import noted
 
 
 def patch(
@@ -46,13 +47,16 @@ def patch(
     job = SweepJob("patch", model, flags, settings | {"receivers": heads_identity(receivers)}, need_corrupt=True)
     check_heads(receivers, job.config)
 
-    def check(case: Case) -> int | None:
+    def check(case: Case) -> object:
         assert case.corrupt is not None
         source, target = source_and_target(case.prompt, case.corrupt, direction)
         if by == "path":
             align(source, target, at or "all")
             return None
-        return len(patch_parts(source, target, by, names, at, patched_site(by, site)))
+        parts = patch_parts(source, target, by, names, at, patched_site(by, site))
+        if not parts:
+            raise InputError("There is nothing to patch: --groups is empty, or --at holds no image cell.")
+        return (list(parts), grids(target)) if by == "cell" else len(parts)
 
     with job.study(check) as study:
         heads = None if receivers is None else head_set(receivers, study.model, allow_other_model)
@@ -90,6 +94,7 @@ def steer(
         "draws": draws,
     }
     check_steering(settings["site"], settings["mode"])
+    check_destination(save)
     origin = {"from": source} if direction is None else {"direction": parsing.file_identity(direction)}
     job = SweepJob("steer", model, flags, settings | origin, need_corrupt=direction is None)
 
@@ -120,7 +125,7 @@ def steer(
                 study.model, vector, layer, settings["at"], scale, settings["site"], settings["mode"], save.stem
             ).save(save)
             notes.append(f"The strongest cell was saved as {save.name}: layer {layer}, strength {scale:g}.")
-        job.finish(study, result.assign_attrs(notes=[*result.attrs.get("notes", []), *notes]))
+        job.finish(study, noted(result, *notes))
 
 
 def _fit_directions(study: Study, source: str, site: str) -> tuple[np.ndarray, np.ndarray | None, list[str]]:

@@ -17,7 +17,9 @@ _HEADS = "A saved head set, or a list such as 20.10,20.12."
 def heads(
     model: ModelFlags,
     flags: SweepFlags,
-    at: Annotated[str, Option(help=f"The tokens to ablate at: {GROUPS}.")] = "all",
+    at: Annotated[
+        str | None, Option(help=f"The tokens to ablate at: {GROUPS}. Default: all, or a saved set's.")
+    ] = None,
     ablation: Annotated[str, Option(help="zero, mean or resample.")] = "zero",
     part: Annotated[str, Option(help="head, or each layer's attention, mlp or both (layer).")] = "head",
     top: Annotated[

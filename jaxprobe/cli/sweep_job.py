@@ -39,11 +39,12 @@ class SweepJob(Job):
         self.layers = parsing.layers(flags.layers, self.config.layers)
 
     @contextmanager
-    def study(self, check: Callable[[Case], int | None]) -> Iterator[Study]:
-        def with_metric(case: Case) -> int | None:
+    def study(self, check: Callable[[Case], object]) -> Iterator[Study]:
+        def with_metric(case: Case) -> object:
             if self._metric_name == "margin" and case.example.versus is None:
                 raise InputError("The margin needs an answer and its `versus`. Give both, or use --metric logprob.")
-            as_metric(self.metric, case.prompt)
+            with parsing.blamed_on(self._metric_name):
+                as_metric(self.metric, case.prompt)
             return check(case)
 
         with super().study(with_metric) as study:
@@ -68,6 +69,10 @@ def heads_identity(text: str | None) -> Any:
         raise InputError(f"{text!r} is neither a list of heads, such as 20.10,20.12, nor a file of them.")
     read_saved(text, "heads")
     return parsing.file_identity(Path(text))
+
+
+def heads_tokens(text: str | None) -> str:
+    return "all" if text is None or parsing.head_list(text) else read_saved(text, "heads")[0]["tokens"]
 
 
 def check_heads(text: str | None, config: DecoderConfig) -> None:

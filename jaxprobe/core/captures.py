@@ -25,6 +25,7 @@ class Probe(struct.PyTreeNode):
     heads: Int[AnyArray, " head"] | None = None
     at: Group | None = None
     positions: Int[AnyArray, "*batch slot"] | None = None
+    per_query_head: bool = struct.field(pytree_node=False, default=False)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -32,13 +33,18 @@ class Capture:
     """Sites to read, each with a token group, or True for every position: `Capture(pattern=prompt.last, z=True)`.
 
     `logits` is accepted beside the sites. `layers` and `heads` narrow every site; results list them in that order.
+    As in edits, the heads of `k` and `v` are the KV heads, unless `per_query_head`.
     """
 
     probes: tuple[Probe, ...]
 
-    def __init__(self, *, layers: Indices = None, heads: Indices = None, **sites: Group | bool) -> None:
+    def __init__(
+        self, *, layers: Indices = None, heads: Indices = None, per_query_head: bool = False, **sites: Group | bool
+    ) -> None:
         layers, heads = as_indices(layers, "layers"), as_indices(heads, "heads")
-        self.probes = tuple(_probe(site, at, layers, heads) for site, at in sites.items() if at is not False)
+        self.probes = tuple(
+            _probe(site, at, layers, heads, per_query_head) for site, at in sites.items() if at is not False
+        )
         if heads is not None and not any(probe.site in HEAD_SITES for probe in self.probes):
             raise InputError(f"`heads` needs a site that has heads: {', '.join(HEAD_SITES)}.")
 
@@ -64,10 +70,12 @@ def as_probes(capture: Capture | None) -> tuple[Probe, ...]:
     return () if capture is None else capture.probes
 
 
-def _probe(site: str, at: Group | bool, layers: AnyArray | None, heads: AnyArray | None) -> Probe:
+def _probe(site: str, at: Group | bool, layers: AnyArray | None, heads: AnyArray | None, per_query_head: bool) -> Probe:
     if site not in (*SITES, LOGITS):
         raise unknown("site", site, (*SITES, LOGITS))
-    probe = Probe(site, None if site == LOGITS else layers, heads if site in HEAD_SITES else None)
+    probe = Probe(
+        site, None if site == LOGITS else layers, heads if site in HEAD_SITES else None, per_query_head=per_query_head
+    )
     if at is True:
         return probe
     check_group(at, site)

@@ -20,7 +20,7 @@ def check_edit(config: DecoderConfig, tokens: Tokens, edit: Edit, generating: bo
         raise InputError("This is a batch of edits. Pass it to jp.sweep, or map over it with jax.vmap.")
     heads = head_count(config, edit.site, edit.per_query_head)
     check_range(edit.layers, config.layers, "layer")
-    check_range(edit.heads, heads, "head" if heads == config.heads else "key-value head")
+    _check_heads(config, edit)
     for group in (edit.at, edit.keys):
         _check_group(tokens, group, generating)
     slots = config.layers if edit.layers is None else len(edit.layers)
@@ -34,22 +34,34 @@ def check_edit(config: DecoderConfig, tokens: Tokens, edit: Edit, generating: bo
 
 def check_probe(config: DecoderConfig, tokens: Tokens, probe: Probe, generating: bool = False) -> None:
     check_range(probe.layers, config.layers, "layer")
-    check_range(probe.heads, config.heads, "head")
+    _check_heads(config, probe)
     _check_group(tokens, probe.at, generating)
     layers = probe.layers
     if layers is not None and not is_traced(layers) and len(np.unique(layers)) < len(layers):
         raise InputError("The capture lists a layer twice. List each once.")
 
 
-def indices_valid(config: DecoderConfig, edits: tuple[Edit, ...], probes: tuple[Probe, ...]) -> Bool[Array, ""]:
-    """For traced indices, which cannot raise."""
+def fit_when_traced(
+    config: DecoderConfig, tokens: Tokens, edits: tuple[Edit, ...], probes: tuple[Probe, ...]
+) -> Bool[Array, ""]:
+    """The checks on values rather than shapes, for arguments that are traced and so cannot raise."""
     valid = jnp.array(True)
+    items: list[Edit | Probe] = [*edits, *probes]
+    for item in items:
+        valid &= in_range(item.layers, config.layers)
+        valid &= in_range(item.heads, head_count(config, item.site, item.per_query_head))
+        for group in (item.at, getattr(item, "keys", None)):
+            valid &= group is None or jnp.all(group.real == (tokens.branch != PADDING))
     for edit in edits:
-        valid &= in_range(edit.layers, config.layers)
-        valid &= in_range(edit.heads, head_count(config, edit.site, edit.per_query_head))
-    for probe in probes:
-        valid &= in_range(probe.layers, config.layers) & in_range(probe.heads, config.heads)
+        for value in (edit.value, edit.scale):
+            if value is not None and edit.at is not None and value.shape[-2] not in (1, tokens.length):
+                valid &= edit.at.mask.sum(-1).max() == value.shape[-2]
     return valid
+
+
+def _check_heads(config: DecoderConfig, item: Edit | Probe) -> None:
+    count = head_count(config, item.site, item.per_query_head)
+    check_range(item.heads, count, "head" if count == config.heads else "key-value head")
 
 
 def _check_group(tokens: Tokens, group: Group | None, generating: bool) -> None:

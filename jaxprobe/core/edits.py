@@ -113,15 +113,20 @@ def mask_heads(mask: Float[AnyArray, "layer head"], at: Group | None = None) -> 
 
 
 def steer(
-    direction: Float[AnyArray, " width"],
+    direction: Float[AnyArray, "*layer width"],
     layer: Indices,
     strength: Any = 1.0,
     *,
     site: str = "resid_post",
     at: Group | None = None,
 ) -> Edit:
-    """Add `strength * direction`. The direction is not normalised."""
-    return affine(site, shift=as_array(direction, np.float32) * strength, layers=layer, at=at)
+    """Add `strength * direction`, not normalised: one direction for all listed layers, or one for each."""
+    direction = as_array(direction, np.float32)
+    if direction.ndim not in (1, 2) or site in HEAD_SITES:
+        raise InputError(
+            "Steering takes a direction [width] or [layer, width], at a site without heads. See jp.affine."
+        )
+    return affine(site, shift=direction[..., None, :] * strength, layers=layer, at=at)
 
 
 def _edit(

@@ -19,11 +19,13 @@ class Group(struct.PyTreeNode):
 
     @property
     def positions(self) -> Int[np.ndarray, "*batch slot"]:
-        """The selected positions in order; in a batch, shorter rows end in -1."""
+        """The selected positions in order; in a batch, shorter rows are filled with -1."""
         if is_traced(self):
             raise InputError("A group's size must be known before tracing. Build captures outside jit and vmap.")
         mask = np.asarray(self.mask)
         order = np.argsort(~mask, axis=-1, kind="stable")[..., : mask.sum(-1).max()]
+        if order.shape == mask.shape:  # an edit reads values of the full length by position, so captures must agree
+            order = np.broadcast_to(np.arange(mask.shape[-1]), mask.shape)
         return np.where(np.take_along_axis(mask, order, -1), order, -1).astype(np.int32)
 
     def checked(self, name: str) -> Group:

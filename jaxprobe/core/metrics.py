@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,12 @@ def as_metric(metric: MetricLike, prompt: Any) -> Metric:
         metric = metric(prompt)
     if not callable(metric):
         raise InputError(f"Expected a metric such as jp.margin, or a function of (baseline, edited), not {metric!r}.")
-    return metric if isinstance(metric, Metric) else Metric(metric)
+    metric = metric if isinstance(metric, Metric) else Metric(metric)
+    try:
+        inspect.signature(metric.function).bind(None, None, *metric.args)
+    except TypeError as error:
+        raise InputError(f"A metric's function takes (baseline, edited) and then its args: {error}.") from error
+    return metric
 
 
 def _need_answers(outputs: Outputs, count: int, name: str) -> None:
@@ -74,7 +80,7 @@ def _logprob(_: Outputs, edited: Outputs) -> Float[Array, "*batch"]:
 
 def _kl(baseline: Outputs, edited: Outputs) -> Float[Array, "*batch"]:
     log_p, log_q = jax.nn.log_softmax(baseline.next_logits), jax.nn.log_softmax(edited.next_logits)
-    return jnp.sum(jnp.exp(log_p) * (log_p - log_q), -1)
+    return jnp.maximum(jnp.sum(jnp.exp(log_p) * (log_p - log_q), -1), 0)  # rounding can dip below
 
 
 def _flip(baseline: Outputs, edited: Outputs) -> Float[Array, "*batch"]:

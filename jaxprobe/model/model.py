@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxprobe.core.captures import Capture, Probe, as_probes
-from jaxprobe.core.checks import check_edit, check_probe
+from jaxprobe.core.checks import check_edit, check_probe, fit_when_traced
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edit, Edits, as_edits
 from jaxprobe.core.errors import InputError
@@ -81,7 +82,9 @@ def batch_axes(edits: tuple[Edit, ...], probes: tuple[Probe, ...]) -> tuple[tupl
         axes = {name: 0 if value is not None and value.ndim == 5 else None for name, value in values.items()}
         return edit.replace(layers=None, heads=None, active=None, at=0, keys=0, **axes)
 
-    return tuple(map(of_edit, edits)), tuple(Probe(probe.site, at=0, positions=0) for probe in probes)  # type: ignore[arg-type]
+    return tuple(map(of_edit, edits)), tuple(
+        probe.replace(layers=None, heads=None, at=0, positions=0) for probe in probes
+    )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -92,7 +95,8 @@ def _forward(
         return bind_decoder(config, params)(inputs, edits, probes)
 
     run = one if inputs.tokens.ids.ndim == 1 else jax.vmap(one, (0, *batch_axes(edits, probes)))
-    return run(inputs, edits, probes)
+    valid = fit_when_traced(config, inputs.tokens, edits, probes)
+    return jax.tree.map(lambda array: jnp.where(valid, array, jnp.nan), run(inputs, edits, probes))
 
 
 @partial(jax.jit, static_argnums=0)

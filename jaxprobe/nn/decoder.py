@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxprobe.core.captures import LOGITS, Probe
-from jaxprobe.core.checks import indices_valid
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edit
 from jaxprobe.core.inputs import Inputs, Scoring, Tokens
@@ -50,9 +49,7 @@ class Decoder(nn.Module):
     def __call__(self, inputs: Inputs, edits: tuple[Edit, ...] = (), probes: tuple[Probe, ...] = ()) -> Outputs:
         run = self.run(self.embed(inputs.tokens, inputs.features), inputs.tokens, edits, probes)
         captured = self.read(inputs.tokens, probes, run.buffers)
-        outputs = self.score(run.resid[inputs.scoring.reads], inputs.scoring, captured)
-        valid = indices_valid(self.config, edits, probes)
-        return jax.tree.map(lambda array: jnp.where(valid, array, jnp.nan), outputs)
+        return self.score(run.resid[inputs.scoring.reads], inputs.scoring, captured)
 
     def embed(self, tokens: Tokens, features: Float[Array, "token width"] | None) -> Float[Array, "token width"]:
         x = self.look_up(tokens.ids)
@@ -82,7 +79,7 @@ class Decoder(nn.Module):
     ) -> Run:
         """All layers over the tokens from `start`, whose embeddings are `x`."""
         config, stack, count = self.config, self.layers, len(x)
-        buffers = empty_buffers(config, tokens, edits, probes) if buffers is None else buffers
+        buffers = empty_buffers(config, tokens, probes) if buffers is None else buffers
         probes = as_layer_probes(config, probes)
 
         def step(state: tuple[Array, Buffers], layer: Int[Array, ""]) -> tuple[tuple[Array, Buffers], KeyValues]:

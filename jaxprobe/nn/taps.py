@@ -28,10 +28,10 @@ def probed_positions(probe: Probe, tokens: Tokens) -> Int[Array, " slot"]:
     return jnp.where(tokens.branch == PADDING, -1, jnp.arange(tokens.length))
 
 
-def empty_buffers(config: DecoderConfig, tokens: Tokens, edits: tuple[Edit, ...], probes: tuple[Probe, ...]) -> Buffers:
+def empty_buffers(config: DecoderConfig, tokens: Tokens, probes: tuple[Probe, ...]) -> Buffers:
     def shape(probe: Probe) -> tuple[int, ...]:
         layers = 1 if probe.site == LOGITS else config.layers if probe.layers is None else len(probe.layers)
-        heads = head_count(config, probe.site, splits_kv_heads(edits)) if probe.heads is None else len(probe.heads)
+        heads = head_count(config, probe.site, probe.per_query_head) if probe.heads is None else len(probe.heads)
         return layers, heads, len(probed_positions(probe, tokens)), feature_count(config, probe.site, tokens.length)
 
     return tuple(jnp.zeros(shape(probe), jnp.float32) for probe in probes)
@@ -87,8 +87,9 @@ class Taps:
 
     def record(self, index: int, rows: Float[Array, "head slot feature"]) -> None:
         probe, buffer = self.probes[index], self.buffers[index]
-        if probe.heads is not None:
-            rows = rows[probe.heads // (self.config.heads // len(rows))]
+        count = head_count(self.config, probe.site, probe.per_query_head)
+        if probe.heads is not None or count != len(rows):  # keys and values may or may not be copied for each head
+            rows = rows[(jnp.arange(count) if probe.heads is None else probe.heads) * len(rows) // count]
         fresh = self.local_rows(probe)[1]
         slot = self.layer
         if probe.layers is not None:

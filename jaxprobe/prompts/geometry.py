@@ -26,6 +26,20 @@ def grid_rectangles(rows: int, columns: int, box: Box) -> Float[np.ndarray, "tok
     return np.stack([*np.meshgrid(xs[:-1], ys[:-1]), *np.meshgrid(xs[1:], ys[1:])], -1).reshape(-1, 4)
 
 
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Where the rows of image tokens end. Two are equal if they agree wherever neither is padding."""
+
+    steps: Float[np.ndarray, " token"]  # 1 to the right, otherwise 0 or -1; NaN beside a token without pixels
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Grid)
+            and len(self.steps) == len(other.steps)
+            and not np.any(np.abs(self.steps - other.steps) > 0)
+        )
+
+
 @dataclass(frozen=True)
 class Geometry:
     size: tuple[int, int]  # width and height of the picture
@@ -101,6 +115,10 @@ class Geometry:
                 canvas[cell] += value * weight
                 seen[cell] = True
         return np.where(seen, canvas, np.float32(np.nan))
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(np.sign(np.diff(self.rectangles[:, 0]).round(6)))
 
     @property
     def areas(self) -> Float[np.ndarray, " token"]:

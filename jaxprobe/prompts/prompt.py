@@ -96,7 +96,7 @@ class Prompt:
         return self._group(self.tokens.branch > 0, "reply", generated=True)
 
     def position(self, *indices: int) -> Group:
-        count = int(np.sum(self.tokens.branch != PADDING, -1).min())
+        count = int(np.sum(self.all.positions >= 0, -1).min())
         if not all(0 <= index < count for index in indices):
             raise InputError(f"Positions run from 0 to {count - 1} in this prompt, not {indices}.")
         mask = np.broadcast_to(np.isin(np.arange(self.tokens.length), indices), self.tokens.ids.shape)
@@ -139,8 +139,10 @@ class Prompt:
         """Weights over a response's tokens that average those with this label."""
         weights = []
         for notes in self.rows:
+            if not notes.labels:
+                raise InputError(f"A contrast needs a response with spans labelled {label!r}, and this has none.")
             if label not in notes.labels:
-                raise unknown("span label", label, notes.labels or ["(this prompt has no labelled response)"])
+                raise unknown("span label", label, notes.labels)
             chosen = pad_to(notes.labels[label], self.inputs.scoring.mask.shape[-1])
             weights.append((chosen / chosen.sum()).astype(np.float32))
         return np.stack(weights) if self.is_batch else weights[0]

@@ -27,6 +27,8 @@ def select(prompt: Prompt, selector: Selector) -> Group:
 
 
 def parse_selector(name: str) -> Callable[[Prompt], Group]:
+    if not isinstance(name, str):
+        raise InputError("This takes a token group's name, such as 'last', which holds for any prompt.")
     terms = [_parse_term(term.strip()) for term in re.split(_UNION, name)]
     return lambda prompt: reduce(or_, (term(prompt) for term in terms))
 

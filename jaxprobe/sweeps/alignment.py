@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 from jaxprobe.core.errors import InputError
 from jaxprobe.core.groups import Group
+from jaxprobe.prompts.geometry import Grid
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import Selector, select
 
@@ -33,20 +34,34 @@ def align(source: Prompt, target: Prompt, selector: Selector, name: str = "") ->
             f"in one and {len(ours.positions)} in the other. {_parting(source, target)} Use groups of equal size in "
             "both, such as last or span:WORDS, and pictures of one shape."
         )
+    has_image = np.asarray(target.tokens.image_slot) >= 0
+    if has_image.any() and np.all(ours.mask[has_image]) and grids(source) != grids(target):
+        raise InputError(
+            "The pictures have equally many tokens, in grids of different shapes, so their cells do not line up. "
+            "Use pictures of one shape."
+        )
     return Alignment(ours, theirs.positions)
+
+
+def grids(prompt: Prompt) -> list[Grid]:
+    return [placed.layout.geometry.grid for placed in prompt.notes.images]
 
 
 def stretch(source: Prompt, target: Prompt, selector: Selector) -> Alignment:
     """As `align`, but groups may differ in size: each token takes the one at the same relative place.
 
-    Image tokens stand for image tokens, and the others for others.
+    Image tokens stand for image tokens, the prompt's text for its text, and each answer for that answer. Where the
+    source has none of a kind, its last token in the group serves.
     """
     theirs, ours = _in_both(source, target, selector)
     sources = np.zeros_like(ours.positions)
-    for is_image in (False, True):
-        rows = (np.asarray(target.tokens.image_slot)[ours.positions] >= 0) == is_image
-        alike = theirs.positions[(np.asarray(source.tokens.image_slot)[theirs.positions] >= 0) == is_image]
-        pool = alike if len(alike) else theirs.positions
+    our_kinds, their_kinds = (
+        np.where(prompt.tokens.image_slot >= 0, -1, prompt.tokens.branch)[group.positions]
+        for prompt, group in ((target, ours), (source, theirs))
+    )
+    for kind in np.unique(our_kinds):
+        rows, alike = our_kinds == kind, theirs.positions[their_kinds == kind]
+        pool = alike if len(alike) else theirs.positions[-1:]
         sources[rows] = pool[np.rint(np.linspace(len(pool) - 1, 0, rows.sum())).astype(int)[::-1]]
     return Alignment(ours, sources)
 

@@ -81,11 +81,11 @@ def naming(example: Example) -> Iterator[None]:
 
 
 def check_cases(
-    processor: Processor, examples: Sequence[Example], check: Callable[[Case], int | None], progress: bool | None
+    processor: Processor, examples: Sequence[Example], check: Callable[[Case], object], progress: bool | None
 ) -> None:
-    """Build and `check` every prompt, without weights. Any count of cells that it returns must agree."""
+    """Build and `check` every prompt, without weights. What it returns describes the cells, and must agree."""
 
-    def attempt(index: int) -> int | InputError | None:
+    def attempt(index: int) -> object:
         try:
             with naming(examples[index]):
                 return check(make_case(processor, examples, index))
@@ -99,8 +99,8 @@ def check_cases(
                 problems[index] = str(outcome)
             elif (first := first or (index, outcome))[1] != outcome:
                 problems[index] = (
-                    f"Line {examples[index].line}: this sweep has {outcome} cells a layer here and {first[1]} on line "
-                    f"{examples[first[0]].line}, so they cannot be averaged. Choose tokens that all rows have."
+                    f"Line {examples[index].line}: its tokens differ in number or layout from line "
+                    f"{examples[first[0]].line}'s, so they cannot be averaged. Choose tokens that all rows have alike."
                 )
             advance(done, len(order))
     if problems:

@@ -14,7 +14,7 @@ from jaxprobe.core.arrays import pad_to
 from jaxprobe.core.buckets import coarse_bucket, length_bucket
 from jaxprobe.core.captures import Capture, Probe
 from jaxprobe.core.config import DecoderConfig
-from jaxprobe.core.edits import Edit
+from jaxprobe.core.edits import Edit, Edits
 from jaxprobe.core.inputs import Inputs, Tokens
 from jaxprobe.core.outputs import Outputs
 from jaxprobe.model.model import Model, Params, bind_decoder, place, see
@@ -103,12 +103,17 @@ def clean_pass(
 
 
 def observe(
-    model: Model, params: Params, prompt: Prompt, capture: Capture | None, cache: PrefixCache | None
+    model: Model,
+    params: Params,
+    prompt: Prompt,
+    capture: Capture | None,
+    cache: PrefixCache | None,
+    fixed: Edits = None,
 ) -> Outputs:
-    """`model.apply` without edits, sharing what the cache holds. The result is on the host."""
-    _, probes = model.checked(prompt, None, capture)
+    """`model.apply`, sharing what the cache holds. The result is on the host."""
+    fixed, probes = model.checked(prompt, fixed, capture)
     encoded = encode(model, params, prompt, cache)
-    clean = clean_pass(model, params, encoded, (), probes, 0, int(prompt.inputs.scoring.reads[0]), cache)
+    clean = clean_pass(model, params, encoded, fixed, probes, 0, int(prompt.inputs.scoring.reads[0]), cache)
     return jax.device_get(score(model.config, params, encoded.inputs, probes, clean.top, clean.buffers))
 
 
@@ -156,6 +161,10 @@ def _clean(
     embedded = decoder.embed(tokens, inputs.features)
     below = Probe("resid_post", layers=jnp.reshape(layer - 1, 1))
     run = decoder.run(embedded[start:], tokens, fixed, (*probes, below), start, past)
-    cache = run.cache if past is None else jax.tree.map(lambda *parts: jnp.concatenate(parts, -2), past, run.cache)
+
+    def joined(stored: Array, own: Array) -> Array:  # fixed edits may have given each query head its own copy
+        return jnp.concatenate([jnp.repeat(stored, own.shape[1] // stored.shape[1], 1), own], -2)
+
+    cache = run.cache if past is None else jax.tree.map(joined, past, run.cache)
     entering = jnp.where(layer == 0, embedded, run.buffers[-1][0, 0])
     return Clean(cache, entering, run.resid[inputs.scoring.reads - start], run.buffers[:-1])

@@ -74,7 +74,7 @@ class Prepared:
         config, probes = self.model.config, as_probes(self.metric.capture)
         inputs = self.encoded.inputs.replace(features=None)
         shared = jax.device_put(steps.Shared(inputs, np.int32(cohort.start), self.clean.cache, self.fixed, probes))
-        unedited = steps.begin(config, cohort.count, shared, self.clean, cohort.variants[0])
+        unedited = steps.begin(cohort.count, shared.start, self.clean)
         held = sum(leaf.nbytes for leaf in jax.tree.leaves((unedited, cohort.variants[0])))
         plan = plan_tiles(config, cohort.entries, cohort.count, inputs.tokens.length, held, free_bytes(), halvings)
         # The top layer's other positions feed nothing, unless a capture reads them.

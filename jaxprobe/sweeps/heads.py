@@ -18,7 +18,7 @@ from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.alignment import stretch
 from jaxprobe.sweeps.clean import PrefixCache
 from jaxprobe.sweeps.means import activations, mean_activations
-from jaxprobe.sweeps.saved import Heads, as_cells
+from jaxprobe.sweeps.saved import Heads, HeadSet, as_cells
 from jaxprobe.sweeps.sweep import Options, check_single, chosen_layers, single_valued, sweep
 
 ABLATIONS = ("zero", "mean", "resample")
@@ -89,7 +89,7 @@ def sweep_head_set(
     sizes: Iterable[int] | None = None,
     draws: int = 20,
     seed: int = 0,
-    at: Selector = "all",
+    at: Selector | None = None,
     ablation: str = "zero",
     reference: Reference = None,
     **options: Unpack[Options],
@@ -97,9 +97,10 @@ def sweep_head_set(
     """Ablate the first k of `heads` together, for each k of `sizes` (by default, all), beside matched controls.
 
     `curve[set, k]` has the sets `chosen`, `random` (any other heads) and `same-layer` (other heads of the same layers);
-    the controls are means of `controls[control, draw, k]`.
+    the controls are means of `controls[control, draw, k]`. `at` defaults to a `HeadSet`'s own tokens, or to all.
     """
     cells = as_cells(model.config, heads)
+    at = at or (heads.at if isinstance(heads, HeadSet) else "all")
     ks = list(range(1, len(cells) + 1) if sizes is None else sizes)
     if draws < 1 or not all(1 <= k <= len(cells) for k in ks):
         raise InputError(f"Sizes lie between 1 and the set's {len(cells)} heads, and draws are at least 1.")
@@ -165,6 +166,8 @@ def _replacements(
             raise InputError("Resample ablation needs one other prompt as its reference.")
         return stretch(reference, prompt, at).place(activations(model, params, reference, site, cache))
     if isinstance(reference, Mapping):
+        if site not in reference:
+            raise InputError(f"The reference has no means for {site}. Add jp.mean_activations(..., {site!r}).")
         return np.asarray(reference[site])[..., None, :]
     # One prompt's mean over a group of one token would be that token, so its own mean takes all positions.
     prompts, group = (prompt, "all") if reference is None else (reference, at)

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxprobe.core.captures import Capture
+from jaxprobe.core.edits import Edits
 from jaxprobe.core.errors import InputError
 from jaxprobe.core.sites import MAP_SITES, check_site
 from jaxprobe.model.model import Model, Params
@@ -16,11 +17,11 @@ from jaxprobe.sweeps.sweep import check_single
 
 
 def activations(
-    model: Model, params: Params, prompt: Prompt, site: str, cache: PrefixCache | None
+    model: Model, params: Params, prompt: Prompt, site: str, cache: PrefixCache | None, fixed: Edits = None
 ) -> Float[np.ndarray, "layer *head token feature"]:
     """At every position, so that prompts of one length bucket share a compilation."""
     check_single(prompt)
-    return np.asarray(observe(model, params, prompt, Capture(**{site: True}), cache).captured[site])
+    return np.asarray(observe(model, params, prompt, Capture(**{site: True}), cache, fixed).captured[site])
 
 
 def mean_activations(

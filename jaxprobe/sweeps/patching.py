@@ -8,7 +8,7 @@ import xarray as xr
 
 from jaxprobe.core.arrays import pad_to
 from jaxprobe.core.captures import Capture
-from jaxprobe.core.edits import Edit, as_edits, replace
+from jaxprobe.core.edits import Edit, Edits, as_edits, replace
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.core.groups import Group
 from jaxprobe.core.indices import Indices
@@ -20,7 +20,7 @@ from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.alignment import Alignment, align
 from jaxprobe.sweeps.clean import PrefixCache, observe
 from jaxprobe.sweeps.means import activations
-from jaxprobe.sweeps.sweep import Options, check_single, chosen_layers, single_valued, sweep
+from jaxprobe.sweeps.sweep import Fixed, Options, check_single, chosen_layers, single_valued, sweep
 
 GRIDS = ("group", "position", "head", "cell")
 DIRECTIONS = ("denoise", "noise")
@@ -58,7 +58,8 @@ def sweep_patch(
     parts = patch_parts(source, target, by, groups, at, site)
     over: dict[str, Any] = {"layer": chosen_layers(model, layers)}
     cache = options["cache"] = options.get("cache") or PrefixCache()
-    patch = _patcher(model, params, source, target, site, parts, cache)
+    source_edits, options["fixed"] = _fixed_in_both(options.get("fixed"), source, target)
+    patch = _patcher(model, params, source, target, site, parts, cache, source_edits)
 
     if by == "head":
         over["kv_head" if site in KV_SITES else "head"] = range(head_count(model.config, site))
@@ -73,7 +74,7 @@ def sweep_patch(
     if by == "position":
         pieces = target.pieces
         effects = effects.assign_coords(token=(by, [pieces[position] for position in parts]))
-    return patch_result(model, params, source, target, effects, metric, direction, options)
+    return patch_result(model, params, source, target, effects, metric, direction, options, source_edits)
 
 
 def freeze_attention(
@@ -155,17 +156,12 @@ def patch_result(
     metric: MetricLike,
     direction: str,
     options: Options,
+    source_edits: Edits = None,
 ) -> xr.Dataset:
     """Adds the source run's value. As everywhere in the sweep, the metric's baseline is the unpatched target run."""
     ours, theirs, cache = as_metric(metric, target), as_metric(metric, source), options.get("cache")
-    fixed = options.get("fixed")
-    edits = as_edits(fixed(source)) if callable(fixed) else ()
-    seen = (
-        model.apply(params, source, edits, theirs.capture)
-        if edits
-        else observe(model, params, source, theirs.capture, cache)
-    )
-    own = np.asarray(theirs(observe(model, params, target, ours.capture, cache), seen), np.float32)
+    baseline = observe(model, params, target, ours.capture, cache, as_edits(options.get("fixed")))  # type: ignore[arg-type]
+    own = np.asarray(theirs(baseline, observe(model, params, source, theirs.capture, cache, source_edits)), np.float32)
     name, unpatched = effects.attrs["metric"], effects.baseline.variable
     if not np.isfinite(own).all():
         raise InputError(f"The unedited {name} is not finite. Check the weights and the metric.")
@@ -181,6 +177,17 @@ def patch_result(
     )
 
 
+def _fixed_in_both(fixed: Fixed, source: Prompt, target: Prompt) -> tuple[Edits, Edits]:
+    if callable(fixed):
+        return fixed(source), fixed(target)
+    if any(edit.at is not None or edit.keys is not None for edit in as_edits(fixed)):
+        raise InputError(
+            "Fixed edits hold in both runs, and a token group belongs to one prompt. "
+            "Pass a function that makes the edits from a prompt: fixed=lambda prompt: ..."
+        )
+    return fixed, fixed
+
+
 def _patcher(
     model: Model,
     params: Params,
@@ -189,16 +196,19 @@ def _patcher(
     site: str,
     parts: dict[Any, Alignment],
     cache: PrefixCache,
+    fixed: Edits,
 ) -> Callable[[Any, int, int | None], Edit]:
     """A function from a part's label, a layer and perhaps a head to the edit that patches them."""
     if site in MAP_SITES:  # only the rows in use: all of them would be layers x heads x tokens x tokens
         rows = np.unique(np.concatenate([part.sources for part in parts.values()]))
         wanted: Group = source.position(*rows)
         values = pad_to(
-            observe(model, params, source, Capture(**{site: wanted}), cache).captured[site], target.tokens.length, -1
+            observe(model, params, source, Capture(**{site: wanted}), cache, fixed).captured[site],
+            target.tokens.length,
+            -1,
         )
     else:
-        values = activations(model, params, source, site, cache)
+        values = activations(model, params, source, site, cache, fixed)
 
     def patch(label: Any, layer: int, head: int | None) -> Edit:
         part, own = parts[label], values[layer] if head is None else values[layer, head]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -157,6 +158,16 @@ def read_saved(path: File, kind: str) -> tuple[dict[str, Any], np.ndarray]:
         raise InputError(f"{path} is missing, or is not a file of {kind} saved by jaxprobe.") from error
 
 
+def check_destination(path: File | None) -> None:
+    """Only a file of ours may be overwritten."""
+    if path is None or not Path(path).exists():
+        return
+    with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+        if "jaxprobe" in (file.metadata() or {}) and set(file.keys()) <= {"heads", "direction"}:
+            return
+    raise InputError(f"{path} exists and is not a saved head set or direction. Choose another file.")
+
+
 def _shape(model: Model) -> dict[str, int]:
     return {name: getattr(model.config, name) for name in ("layers", "heads", "head_size", "width")}
 
@@ -166,6 +177,7 @@ def _module(model: Model, site: str, layer: int) -> str:
 
 
 def _write(path: File, item: HeadSet | Direction, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Path:
+    check_destination(path)
     model, path = item.model, Path(path)
     about = {
         "format_version": FORMAT_VERSION,

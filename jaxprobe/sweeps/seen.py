@@ -35,11 +35,14 @@ def strongest(effect: xr.DataArray, count: int) -> list[dict[str, int]]:
 
 
 def _view(label: str, prompt: Prompt, overlays: dict[str, np.ndarray]) -> View:
-    notes = prompt.notes
+    notes, scoring = prompt.notes, prompt.inputs.scoring
     return View(
         label=label,
         tokens=prompt.pieces[: int(prompt.last.positions[0]) + 1],
-        answers=list(notes.answers),
+        answers=[
+            notes.chat.tokenizer.decode(ids[kept].tolist())
+            for ids, kept in zip(scoring.targets, scoring.mask, strict=True)
+        ],
         images=[placed.picture for placed in notes.images],
         processed=[tile for placed in notes.images for tile in placed.layout.processed()],
         overlays=overlays,

@@ -20,7 +20,7 @@ from jaxprobe.nn.attention import KeyValues
 from jaxprobe.nn.decoder import as_layer_probes
 from jaxprobe.nn.layer import decoder_layer
 from jaxprobe.nn.ops import Weights, take_layer
-from jaxprobe.nn.taps import Buffers, Taps, empty_buffers
+from jaxprobe.nn.taps import Buffers, Taps
 from jaxprobe.sweeps.clean import Clean, score
 
 _LOGITS_AT_ONCE = 2**24
@@ -56,14 +56,10 @@ def _in_host_memory(weights: Any) -> bool:
 _take_layer = jax.jit(take_layer)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def begin(config: DecoderConfig, count: int, shared: Shared, clean: Clean, edits: tuple[Edit, ...]) -> State:
-    """The unedited suffix. `edits` only say whether keys and values are recorded for each query head."""
-    wanted = empty_buffers(config, shared.inputs.tokens, shared.fixed + edits, shared.probes)
-    buffers = tuple(
-        jnp.repeat(own, new.shape[1] // own.shape[1], 1) for own, new in zip(clean.buffers, wanted, strict=True)
-    )
-    return State(jax.lax.dynamic_slice_in_dim(clean.entering, shared.start, count), buffers)
+@partial(jax.jit, static_argnums=0)
+def begin(count: int, start: Int[Array, ""], clean: Clean) -> State:
+    """The unedited suffix."""
+    return State(jax.lax.dynamic_slice_in_dim(clean.entering, start, count), clean.buffers)
 
 
 @partial(jax.jit, static_argnums=0)

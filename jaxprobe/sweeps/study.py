@@ -24,7 +24,7 @@ from jaxprobe.runs.views import View
 from jaxprobe.sweeps.cases import Case, ahead, by_picture, describe_examples, group_numbers, make_case, naming
 from jaxprobe.sweeps.clean import PrefixCache
 from jaxprobe.sweeps.statistics import split_groups
-from jaxprobe.sweeps.summaries import Collector, summary
+from jaxprobe.sweeps.summaries import Collector, noted, summary
 from jaxprobe.sweeps.sweep import Options, as_dataset
 
 _MEAN_CHUNK = 16  # examples whose activations are summed into one stored chunk
@@ -158,9 +158,7 @@ class Study:
         """Store the result, with the noise floor if one was measured, and mark the run complete."""
         if self._noise_floor is not None:
             note = f"bfloat16 rounding moved a few cells of one example by up to {float(self._noise_floor):.2g}."
-            result = result.assign(noise_floor=self._noise_floor).assign_attrs(
-                notes=[*result.attrs.get("notes", []), note]
-            )
+            result = noted(result.assign(noise_floor=self._noise_floor), note)
         if self._folder is not None:
             self._folder.finish(result, views)
         return result

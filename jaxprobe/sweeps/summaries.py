@@ -68,6 +68,10 @@ def summary(per_example: xr.Dataset, groups: Sequence[int], seed: int) -> xr.Dat
     return result.assign_attrs(notes=caveats(count))
 
 
+def noted(result: xr.Dataset, *notes: str) -> xr.Dataset:
+    return result.assign_attrs(notes=[*result.attrs.get("notes", []), *notes])
+
+
 def caveats(groups: int, of: str = "The examples") -> list[str]:
     if groups < MIN_GROUPS:
         return [f"{of} fall into {groups} independent groups. An interval needs {MIN_GROUPS}, so none is given."]

@@ -60,6 +60,9 @@ def sweep(
     """
     check_single(prompt)
     labels = None if over is None else {name: list(values) for name, values in over.items()}
+    for name, values in (labels or {}).items():
+        if any(np.ndim(value) for value in values):
+            raise InputError(f"The labels of {name} must be numbers or strings. Sweep over indices or names instead.")
     variants = _variants(edits, labels)
     labels = {"variant": list(range(len(variants)))} if labels is None else labels
     if not variants or len(variants) != math.prod(map(len, labels.values())):

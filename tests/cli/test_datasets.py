@@ -80,14 +80,35 @@ def test_every_sweep_takes_data(model, tmp_path, kind, flags, shape):
 
 def test_other_columns_reach_the_users_metric(model, vlm, tmp_path):
     Path("mine.py").write_text(
-        "import jaxprobe as jp\n"
+        "import jaxprobe as jp\nprint('loading')\n"
         "def weighted(baseline, edited, weight):\n    return weight * jp.margin(edited)\n"
         "metric = jp.PerPrompt(lambda prompt: jp.Metric(weighted, args=(float(prompt.extra['weight']),)))\n"
     )
     data = write_data(tmp_path / "data", 4, weight=lambda index: index)
-    assert jaxprobe("sweep", "knockout", **model, data=data, metric="mine.py:metric", out="run").code == 0
+    assert (
+        jaxprobe("sweep", "knockout", **model, data=data, metric="mine.py:metric", out="run", json=True).json[
+            "examples"
+        ]
+        == 4
+    )
     plain = np.stack([jp.sweep_knockout(*vlm[:2], prompt) for prompt in prompts_of(vlm, data)])
     assert_close(jp.open_run("run").per_example, plain * np.arange(4)[:, None])
+    unweighted = write_data(tmp_path / "other", 2)
+    jaxprobe("sweep", "knockout", **model, data=unweighted, metric="mine.py:metric").refused(
+        "Line 2", "KeyError: 'weight'"
+    )
+    jaxprobe("sweep", "knockout", **model, data=data, metric="mine.py:weighted").refused("takes (baseline, edited)")
+
+
+def test_responses_with_spans_come_from_a_file(model, vlm, tmp_path):
+    spans = [{"text": "cat", "label": "real"}, {"text": "dog", "label": "invented"}]
+    row = {"image": "clean.png", "prompt": "Describe the picture.", "response": "the cat and the dog", "spans": spans}
+    Path("captions.jsonl").write_text(json.dumps(row))
+    printed = jaxprobe(
+        "sweep", "knockout", **model, data="captions.jsonl", metric="contrast:invented,real", json=True
+    ).json
+    prompt = vlm[2](row["prompt"], "clean.png", response=row["response"], spans=[("cat", "real"), ("dog", "invented")])
+    assert_close(printed["effect"], jp.sweep_knockout(*vlm[:2], prompt, jp.contrast("invented", "real")))
 
 
 def test_every_row_is_checked_before_the_weights_load(model, tmp_path, monkeypatch):

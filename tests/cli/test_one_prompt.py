@@ -95,6 +95,11 @@ def test_what_a_sweep_saves_ask_applies(one, vlm, prompt):
     assert abs(effect) == np.abs(steered["effect"]).max()
     assert_close(jp.margin(vlm[0].apply(vlm[1], prompt, direction.edit(prompt))), steered["baseline"] + effect)
 
+    again = jaxprobe("sweep", "heads", **one, heads="h.safetensors", draws=1, json=True).json
+    assert_close(
+        again["baseline"] + again["curve"]["chosen"][-1], jp.margin(vlm[0].apply(vlm[1], prompt, heads.edit(prompt)))
+    )
+
     asked = one | {"answer": None, "versus": None, "max_new_tokens": 6}
     printed = jaxprobe("ask", **asked, direction="d.safetensors", heads="h.safetensors", during="new", json=True).json
     edits = [each.edit(prompt, prompt.reply) for each in (heads, direction)]
@@ -119,6 +124,9 @@ def test_what_a_sweep_saves_ask_applies(one, vlm, prompt):
         ("heads", {"metric": "loss"}, "Unknown metric"),
         ("heads", {"model": "./absent"}, "no checkpoint folder"),
         ("heads", {"out": "."}, "not a run folder"),
+        ("heads", {"save": "clean.png"}, "not a saved head set"),
+        ("patch", {"corrupt_prompt": ""}, "--corrupt-prompt is empty"),
+        ("patch", {"corrupt_image": "corrupt.png", "by": "cell", "at": "text"}, "no image cell"),
         ("patch", {}, "--corrupt-image"),
         ("patch", {"corrupt_prompt": "Where?"}, "part at token"),
         ("patch", {"corrupt_image": "corrupt.png", "by": "path", "receivers": "2.0", "site": "z"}, "q, k, v"),

@@ -38,7 +38,9 @@ def test_capturing_leaves_the_logits_as_they_were(vlm, prompt, everything):
 
 def test_a_capture_holds_only_what_was_asked_in_that_order(vlm, prompt, everything):
     cat = prompt.span("the cat")
-    capture = jp.Capture(pattern=cat, k=cat, layers=[2, 0], heads=[5, 1]) | jp.Capture(mlp_out=prompt.last, layers=1)
+    capture = jp.Capture(pattern=cat, k=cat, layers=[2, 0], heads=[5, 1], per_query_head=True) | jp.Capture(
+        mlp_out=prompt.last, layers=1
+    )
     seen = vlm[0].apply(vlm[1], prompt, capture=capture)
     assert_close(seen.pattern, everything.pattern[np.ix_([2, 0], [5, 1], cat.positions)])
     assert_close(seen.k, everything.k[np.ix_([2, 0], [1, 0], cat.positions)])
@@ -53,6 +55,19 @@ def test_a_capture_holds_only_what_was_asked_in_that_order(vlm, prompt, everythi
 def test_a_bad_capture_raises(vlm, prompt, settings):
     with pytest.raises(jp.InputError):
         vlm[0].apply(vlm[1], prompt, capture=jp.Capture(**settings))
+
+
+def test_a_capture_written_back_changes_nothing(vlm, prompt):
+    model, params, processor = vlm
+    seen = model.apply(params, prompt, capture=jp.Capture(v=True, layers=1, heads=1))
+    assert_close(model.apply(params, prompt, jp.replace("v", seen.v, layers=1, heads=1)).logprobs, seen.logprobs)
+
+    texts = (processor("Where" + " the" * count) for count in range(40))
+    full = next(text for text in texts if len(text.all.positions) == prompt.tokens.length)
+    batch = jp.batch([full, processor(QUESTION, noise_image())])
+    seen = model.apply(params, batch, capture=jp.Capture(resid_pre=batch.text, layers=1))
+    again = model.apply(params, batch, jp.replace("resid_pre", seen.resid_pre, layers=1, at=batch.text))
+    assert_close(again.next_logits, seen.next_logits)
 
 
 def test_answers_cannot_see_each_other(vlm, hooks, inputs):

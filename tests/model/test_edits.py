@@ -6,7 +6,8 @@ import torch
 
 import jaxprobe as jp
 from jaxprobe.core.sites import HEAD_SITES, MAP_SITES, SITES
-from tests.support.hooks import adding, answer_ids, assert_close, blocking, rows_of, writing
+from tests.support.checkpoints import noise_image
+from tests.support.hooks import QUESTION, adding, answer_ids, assert_close, blocking, rows_of, writing
 
 RANDOM = np.random.default_rng(0)
 ONES = np.ones((3, 6), np.float32)
@@ -150,3 +151,18 @@ def test_a_group_of_another_prompt_is_refused(vlm, prompt):
 def test_a_traced_index_out_of_range_gives_nan_and_is_not_clamped(vlm, prompt):
     margins = jax.vmap(lambda layer: jp.margin(vlm[0].apply(vlm[1], prompt, jp.steer(np.ones(36), layer))))
     assert np.isnan(margins(jnp.array([-1, 0, 2, 3]))).tolist() == [True, False, False, True]
+
+
+def test_a_traced_group_or_value_that_does_not_fit_gives_nan(vlm, prompt):
+    other = vlm[2](QUESTION.removesuffix("?"), noise_image(), answers=["Left", "Right"])
+    assert other.tokens.length == prompt.tokens.length
+    margin = jax.jit(lambda edit: jp.margin(vlm[0].apply(vlm[1], prompt, edit)))
+    groups = prompt.image, prompt.image | prompt.last, other.image
+    values = [margin(jp.replace("mlp_out", np.ones((4, 36)), at=group)) for group in groups]
+    assert np.isnan(values).tolist() == [False, True, True]
+
+
+def test_steering_takes_a_direction_for_each_layer(vlm, prompt):
+    directions, at = RANDOM.normal(size=(3, 36)), prompt.position(1, 2, 3)
+    each = [jp.steer(direction, layer, at=at) for layer, direction in enumerate(directions)]
+    assert_close(next_logits(vlm, prompt, jp.steer(directions, [0, 1, 2], at=at)), next_logits(vlm, prompt, each))

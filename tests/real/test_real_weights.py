@@ -112,6 +112,37 @@ class TestSweeps:
             logits[:, left] - logits[:, right],
         )
 
+    def test_sweeps_by_head_and_position(self, ours, theirs):
+        (model, params, clean, corrupt), (hooks, (margin, read), (corrupt_margin, read_corrupt)) = ours, theirs
+        heads, last, layer = [1, 3, 8], rows_of("last", clean), 19
+        own = [hooks.columns(head) for head in heads]
+
+        patched = jp.sweep_patch(model, params, clean, corrupt, by="head", at="last", layers=layer).patched
+        z = read("z")[layer, -1]
+        self.agree(
+            "patching heads", patched[0, heads], [corrupt_margin(("z", layer, writing(z[c], last, c))) for c in own]
+        )
+
+        maps = read("pattern")[layer, :, -1]
+        patched = jp.sweep_patch(
+            model, params, clean, corrupt, by="head", site="pattern", at="last", layers=layer
+        ).patched
+        self.agree(
+            "patching maps",
+            patched[0, heads],
+            [corrupt_margin(("pattern", layer, writing(maps[h], h, -1))) for h in heads],
+        )
+
+        resid, cells = read("resid_post")[5], clean.image.positions[33:36]
+        patched = jp.sweep_patch(model, params, clean, corrupt, by="cell", at=clean.position(*cells), layers=5).patched
+        self.agree("patching cells", patched, [corrupt_margin(("resid_post", 5, writing(resid[c], c))) for c in cells])
+
+        options = {"at": "last", "ablation": "resample", "reference": corrupt, "draws": 1}
+        curves = jp.sweep_head_set(model, params, clean, [(layer, head) for head in heads], **options)
+        z = read_corrupt("z")[layer, -1]
+        changes = [("z", layer, writing(z[c], last, c)) for c in own]
+        self.agree("resampling sets", curves.curve[0] + curves.baseline, [margin(*changes[:k]) for k in (1, 2, 3)])
+
     def test_a_direct_path(self, ours, theirs):
         (model, params, clean, corrupt), (hooks, (_, read), (margin, read_corrupt)) = ours, theirs
         found = jp.sweep_paths(model, params, clean, corrupt, [(19, 1)], at="all", layers=[13]).patched[0, [1, 3, 7]]

@@ -11,7 +11,7 @@ import jaxprobe as jp
 from jaxprobe.checkpoints.locating import Checkpoint, locate
 from jaxprobe.model.parity import check_parity
 from tests.support.checkpoints import noise_image
-from tests.support.hooks import QUESTION, Hooks, answer_ids, assert_close, rows_of, writing
+from tests.support.hooks import QUESTION, Hooks, answer_ids, assert_close, blocking, rows_of, writing
 from tests.support.shapes import assert_highest_precision
 
 SIZES = {"wide": (131, 47), "tall": (53, 118), "square": (64, 64), "tiny": (5, 3)}
@@ -75,6 +75,14 @@ class FamilyChecks:
         rows, resid = rows_of("image", clean), hooks.read(inputs, "resid_post")
         patches = [("resid_post", layer, writing(resid[layer, rows], rows)) for layer in layers]
         assert_close(patched[0], [hooks.margin(corrupt_inputs, answers, patch) for patch in patches])
+
+    def test_a_knockout_of_a_box_equals_hooks(self, folder, loaded):
+        hooks, picture = Hooks(folder), noise_image(*SIZES["square"])
+        prompt, inputs = loaded[2](QUESTION, picture, answers=["Left", "Right"]), hooks.inputs(QUESTION, picture)
+        box = prompt.box((20, 20, 30, 30))
+        effects = jp.sweep_knockout(*loaded[:2], prompt, at="last", keys=box, layers=1)
+        blocked = "attn_scores", 1, blocking(rows_of("last", prompt), box.positions)
+        assert_close(effects + effects.baseline, [hooks.margin(inputs, answer_ids(prompt), blocked)])
 
     def test_float32_asks_for_the_highest_precision(self, loaded):
         model, params, processor = loaded

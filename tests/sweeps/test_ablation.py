@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import jaxprobe as jp
+from jaxprobe.sweeps.alignment import stretch
 from jaxprobe.sweeps.heads import control_sets
 from tests.support.checkpoints import noise_image
 from tests.support.hooks import QUESTION, answer_ids, assert_close, rows_of, writing
@@ -41,6 +42,15 @@ def test_mean_and_resample_ablation(vlm, prompt, hooks, inputs):
     ):
         effects = jp.sweep_heads(*vlm[:2], prompt, at="text", **options)
         assert_close(effects + effects.baseline, over_heads(hooks, inputs, prompt, rows, value))
+
+
+def test_resampling_keeps_image_question_and_answers_apart(vlm):
+    target = vlm[2]("Where?", noise_image(), answers=["the red circle", "the cup holder"])
+    source = vlm[2](QUESTION, noise_image(), answers=["the dog"])
+    sources = stretch(source, target, "all").sources
+    np.testing.assert_array_equal(sources[target.image.positions], source.image.positions)
+    assert sources[target.last.positions] == source.last.positions
+    assert sources[target.reply.positions].tolist() == source.reply.positions.tolist() * 4
 
 
 @pytest.mark.parametrize(("part", "sites"), [("mlp", ["mlp_out"]), ("layer", ["attn_out", "mlp_out"])])

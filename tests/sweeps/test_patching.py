@@ -74,6 +74,17 @@ def test_frozen_attention(vlm, prompt, hooks, inputs):
     assert np.abs(effects - jp.sweep_layers(*vlm[:2], prompt, part="mlp"))[0] > 1e-3
 
 
+def test_fixed_edits_hold_in_both_runs(vlm, prompt):
+    def fixed(prompt):
+        return jp.affine("v", 0, layers=1, heads=2, at=prompt.last, per_query_head=True)
+
+    result = jp.sweep_patch(*vlm[:2], prompt, prompt, groups=["last"], fixed=fixed)
+    assert_close(result.effect, np.zeros((1, 3)))
+    assert_close([result.clean, result.corrupt], [jp.margin(vlm[0].apply(vlm[1], prompt, fixed(prompt)))] * 2)
+    with pytest.raises(jp.InputError, match="Pass a function"):
+        jp.sweep_patch(*vlm[:2], prompt, prompt, fixed=fixed(prompt))
+
+
 def test_prompts_of_unequal_length_are_aligned_by_group_or_refused(vlm, prompt, hooks, inputs):
     question = "Is the red dog on the left or the right?"
     longer, longer_inputs = vlm[2](question, noise_image(), answers=ANSWERS), hooks.inputs(question, noise_image())
