@@ -186,12 +186,17 @@ def _compare(name: str, found: np.ndarray, expected: np.ndarray, peer: np.ndarra
         return Stage(name, "tokens that differ", int(np.sum(found != expected)), 0)
     error = np.abs(found - expected)
     if peer is not None and name != "pixels":
-        allowed = BFLOAT16_FACTOR * _root_mean_square(peer - expected)
-        return Stage(name, "root mean square error", _root_mean_square(error), allowed)
+        allowed = BFLOAT16_FACTOR * _typical_error(peer, expected)
+        return Stage(name, "relative error, typical token", _typical_error(found, expected), allowed)
     if name in _LOGIT_STAGES:
         return Stage(name, "largest error", float(error.max()), LOGIT_TOLERANCE)
     return Stage(name, "largest relative error", float(error.max() / (np.abs(expected).max() or 1)), relative)
 
 
-def _root_mean_square(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+def _typical_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The root mean square over tokens of each one's relative error.
+
+    Pooled over tokens, the error would be that of a single number: the first token's outsized activation.
+    """
+    errors, sizes = (np.linalg.norm(values.astype(np.float64), axis=-1) for values in (found - expected, expected))
+    return float(np.sqrt(np.mean((errors / np.where(sizes > 0, sizes, 1)) ** 2)))

@@ -41,7 +41,7 @@ def mean_activations(
     total, count = np.zeros((), np.float64), 0
     for prompt in [prompts] if isinstance(prompts, Prompt) else prompts:
         values, group = activations(model, params, prompt, site, cache), select(prompt, at)
-        model.checked(prompt, None, Capture(**{site: group}))
+        model.checked(prompt, None, Capture(z=group))
         total, count = total + values[..., group.positions, :].mean(-2), count + 1
     if count == 0:
         raise InputError("A mean needs at least one prompt.")

@@ -10,7 +10,6 @@ from jaxprobe.core.arrays import pad_to
 from jaxprobe.core.captures import Capture
 from jaxprobe.core.edits import Edit, Edits, as_edits, replace
 from jaxprobe.core.errors import InputError, unknown
-from jaxprobe.core.groups import Group
 from jaxprobe.core.indices import Indices
 from jaxprobe.core.metrics import MetricLike, as_metric, margin
 from jaxprobe.core.sites import HEAD_SITES, KV_SITES, MAP_SITES, check_site, head_count
@@ -201,9 +200,9 @@ def _patcher(
     """A function from a part's label, a layer and perhaps a head to the edit that patches them."""
     if site in MAP_SITES:  # only the rows in use: all of them would be layers x heads x tokens x tokens
         rows = np.unique(np.concatenate([part.sources for part in parts.values()]))
-        wanted: Group = source.position(*rows)
+        wanted: dict[str, Any] = {site: source.position(*rows)}
         values = pad_to(
-            observe(model, params, source, Capture(**{site: wanted}), cache, fixed).captured[site],
+            observe(model, params, source, Capture(**wanted), cache, fixed).captured[site],
             target.tokens.length,
             -1,
         )

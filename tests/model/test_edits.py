@@ -154,7 +154,7 @@ def test_a_traced_index_out_of_range_gives_nan_and_is_not_clamped(vlm, prompt):
 
 
 def test_a_traced_group_or_value_that_does_not_fit_gives_nan(vlm, prompt):
-    other = vlm[2](QUESTION.removesuffix("?"), noise_image(), answers=["Left", "Right"])
+    other = vlm[2](QUESTION + " the", noise_image(), answers=["Left", "Right"])
     assert other.tokens.length == prompt.tokens.length
     margin = jax.jit(lambda edit: jp.margin(vlm[0].apply(vlm[1], prompt, edit)))
     groups = prompt.image, prompt.image | prompt.last, other.image
