@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-small test-real lint benchmark catalogue
+.PHONY: demo test test-small test-real test-install lint benchmark catalogue
 
 demo: $(VENV)/.run
 	$(BIN)/jaxprobe demo
@@ -10,10 +10,13 @@ demo: $(VENV)/.run
 test: test-small test-real
 
 test-small: $(VENV)/.dev
-	$(BIN)/pytest -m "not real" -n 2 --dist loadscope
+	$(BIN)/pytest -m "not real and not install" -n 2 --dist loadscope
 
 test-real: $(VENV)/.dev
 	$(BIN)/pytest -m real
+
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -m install
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

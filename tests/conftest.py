@@ -13,8 +13,8 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def pytest_configure(config):
-    """Small models spend their time compiling, so they compile with less effort. `-m real` runs as users do."""
-    if config.option.markexpr != "real":
+    """Small models spend their time compiling, so they compile with less effort. Real ones run as users do."""
+    if config.option.markexpr not in ("real", "install"):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         older_emitters = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)

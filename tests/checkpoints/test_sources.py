@@ -35,7 +35,7 @@ def bare(safe, tmp_path):
 def downloads(tmp_path, monkeypatch):
     """A stand-in hub that serves the folders under hub/. Gives the weight files that have been downloaded."""
 
-    def snapshot_download(hub_id, revision, allow_patterns, ignore_patterns):
+    def snapshot_download(hub_id, revision, allow_patterns, ignore_patterns, tqdm_class=None):
         if not (tmp_path / "hub" / hub_id).is_dir():
             raise huggingface_hub.errors.LocalEntryNotFoundError(hub_id)
         cache = tmp_path / "cache" / hub_id / COMMIT

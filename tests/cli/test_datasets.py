@@ -94,10 +94,12 @@ def test_other_columns_reach_the_users_metric(model, vlm, tmp_path):
     plain = np.stack([jp.sweep_knockout(*vlm[:2], prompt) for prompt in prompts_of(vlm, data)])
     assert_close(jp.open_run("run").per_example, plain * np.arange(4)[:, None])
     unweighted = write_data(tmp_path / "other", 2)
-    jaxprobe("sweep", "knockout", **model, data=unweighted, metric="mine.py:metric").refused(
+    jaxprobe("sweep", "knockout", **model, data=unweighted, metric="mine.py:metric", json=True).refused(
         "Line 2", "KeyError: 'weight'"
     )
-    jaxprobe("sweep", "knockout", **model, data=data, metric="mine.py:weighted").refused("takes (baseline, edited)")
+    jaxprobe("sweep", "knockout", **model, data=data, metric="mine.py:weighted", json=True).refused(
+        "takes (baseline, edited)"
+    )
 
 
 def test_responses_with_spans_come_from_a_file(model, vlm, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from jaxprobe.prompts.scene import QUESTION, draw_scene
 from tests.support.commands import in_a_process, words
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[2]
 

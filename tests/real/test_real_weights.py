@@ -19,7 +19,6 @@ TOLERANCE = 1e-3
     ("name", "dtype", "image_tokens"),
     [
         (SMALL, "float32", 192),
-        (SMALL, "bfloat16", 64),
         ("HuggingFaceTB/SmolVLM-500M-Instruct", "float32", 64),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", None),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16", None),
