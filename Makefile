@@ -13,7 +13,7 @@ test-small: $(VENV)/.dev
 	$(BIN)/pytest -m "not real and not install" -n 2 --dist loadscope
 
 test-real: $(VENV)/.dev
-	$(BIN)/pytest -m real
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m real -n 2 --dist loadscope
 
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m install

@@ -61,7 +61,7 @@ def scaling(folder: Path, model: Path) -> None:
 
 
 def interruptions(folder: Path, model: Path) -> None:
-    data, random = write_data(folder / "data", 400, lengths=3), np.random.default_rng(0)
+    data, random = write_data(folder / "data", 200, lengths=3), np.random.default_rng(0)
     launch = [sys.executable, "-m", "jaxprobe"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     subprocess.run([*launch, *command(model, data, folder / "whole")], check=True, **quiet)
@@ -80,7 +80,7 @@ def interruptions(folder: Path, model: Path) -> None:
 
     # A small tmpfs in a mount namespace of its own is a disk that really fills.
     (disk := folder / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=1m none "$0" && { "$@"; status=$?; cp -a "$0/run" "$0/../moved"; exit $status; }'
+    script = 'mount -t tmpfs -o size=512k none "$0" && { "$@"; status=$?; cp -a "$0/run" "$0/../moved"; exit $status; }'
     full = subprocess.run(
         ["unshare", "-rm", "sh", "-c", script, disk, *launch, *command(model, data, disk / "run")],
         capture_output=True,

@@ -68,7 +68,7 @@ class TestSweeps:
 
     def agree(self, name, found, expected):
         error = np.abs(np.ravel(found) - np.ravel(expected)).max()
-        print(f"\n{name}: {np.size(expected)} cells, largest error {error:.1e}")
+        print(f"\n{name}: {np.size(found)} cells, largest error {error:.1e}")
         assert error < TOLERANCE < np.ptp(expected)
 
     @pytest.mark.parametrize("at", ["all", "text", "last"])
