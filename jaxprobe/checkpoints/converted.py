@@ -5,6 +5,7 @@ files/          the published config, tokenizer and processor files
 params/000 ...  Orbax checkpoints, each holding some of the parameters, so that writing needs little memory
 """
 
+import gc
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -93,6 +94,7 @@ def _write(
         part = f"{index:03d}"
         dtypes = {path: parameters[path].dtype if dtype is None else dtype for path in paths}
         _save(folder / "params" / part, {_key(path): parameters[path].read(dtypes[path]) for path in paths})
+        gc.collect()  # Orbax leaves the part in a reference cycle, where it would stay beside the next
         entries |= {path: {"part": part, "shape": parameters[path].shape, "dtype": dtypes[path].name} for path in paths}
         advance(len(entries), len(parameters))
     manifest = {"format_version": FORMAT_VERSION, **facts, "parameters": entries}
