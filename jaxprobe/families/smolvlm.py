@@ -77,6 +77,13 @@ class SmolVlm(Family):
     def example_pixels(self) -> Float[np.ndarray, "1 3 side side"]:
         return np.zeros((1, 3, self._side, self._side), np.float32)
 
+    @cached_property
+    def image_processor(self) -> Any:
+        # By its module: transformers 5.17 wrongly holds this class back unless torchvision is installed.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        return self._from_folder(Idefics3ImageProcessorPil, "image processor")
+
     def chat(self) -> Chat:
         return Chat(self.tokenizer, self.template(), self.stop_ids(), _IMAGE, takes_parts=True, adds_start=True)
 
