@@ -34,11 +34,12 @@ def write_report(path: str | os.PathLike[str]) -> Path:
     key_figures, plotted, tabled, left_out = [], [], [], []
     for quantity in quantities(dataset):
         array = quantity.values
+        by_example = any(str(dim).endswith("example") for dim in array.dims)  # held-out ones too
         if array.ndim == 0:
             key_figures.append(
                 (quantity.caption, [(name, text) for name, (text,) in quantity.fields().items() if text])
             )
-        elif array.size == 0 or array.ndim > 3 or ("example" in array.dims and array.ndim > 1 and not is_text(array)):
+        elif array.size == 0 or array.ndim > 3 or (by_example and array.ndim > 1 and not is_text(array)):
             left_out.append(quantity.name)
         elif is_text(array) or array.dims == ("example",):
             tabled += [array.name, *(companion.name for companion in quantity.companions.values())]

@@ -115,11 +115,19 @@ def sweep_head_set(
     result = sweep(model, params, prompt, first_k, metric, over={"set": range(len(sets)), "k": ks}, **options)
     effects = single_valued(result, "A head set")
     drawn = effects.values[1:].reshape(2, draws, *effects.shape[1:])
+
+    def captioned(what: str) -> dict[str, str]:
+        return effects.attrs | {"long_name": f"{effects.long_name}, ablating {what}"}
+
     return xr.Dataset(
         {
             "baseline": effects.baseline.variable,
-            "curve": (effects.dims, np.stack([effects.values[0], *drawn.mean(1)]), effects.attrs),
-            "controls": (("control", "draw", *effects.dims[1:]), drawn, effects.attrs),
+            "curve": (
+                effects.dims,
+                np.stack([effects.values[0], *drawn.mean(1)]),
+                captioned("the first k heads together"),
+            ),
+            "controls": (("control", "draw", *effects.dims[1:]), drawn, captioned("each control set")),
         },
         {"set": ["chosen", "random", "same-layer"], "control": ["random", "same-layer"], "k": ks},
     ).assign_coords({name: effects[name].variable for name in ["noise_floor"] if name in effects.coords})

@@ -37,6 +37,7 @@ def test_a_dataset_gives_means_intervals_and_held_out_heads(model, vlm, tmp_path
     assert printed["examples"] == 40
     assert_close([printed["effect"], printed["low"], printed["high"]], [effects.mean(0), expected.low, expected.high])
 
+    assert "held_out_example row" not in Path("run/report.html").read_text()  # no plot for each example
     held_out = np.isin(run.example, run.held_out_example)
     assert held_out.sum() == 20 and (held_out[:20] == held_out[20:]).all()
     heads = [divmod(cell, 6) for cell in np.argsort(effects[~held_out].mean(0), None)[:2].tolist()]
