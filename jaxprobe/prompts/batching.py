@@ -31,7 +31,7 @@ def batch(prompts: Sequence[Prompt]) -> Prompt:
     for prompt in prompts:
         slots = np.full(length, -1, np.int32)
         for placed in prompt.notes.images:
-            key = placed.digest, placed.layout.geometry.rectangles.tobytes()
+            key = placed.key
             if key not in first_slot:
                 first_slot[key] = features
                 features += len(placed.positions)

@@ -26,6 +26,11 @@ class PlacedImage:
     digest: str  # of the picture's pixels
     positions: Int[np.ndarray, " token"]
 
+    @property
+    def key(self) -> tuple[str, bytes]:
+        """Equal for one picture laid out one way, whose features can then be shared."""
+        return self.digest, self.layout.geometry.rectangles.tobytes()
+
 
 @dataclass(frozen=True, eq=False)
 class Notes:

@@ -131,7 +131,7 @@ def score(
 
 
 def _picture_keys(prompt: Prompt) -> tuple[Hashable, ...]:
-    return tuple((placed.digest, placed.layout.geometry.rectangles.tobytes()) for placed in prompt.notes.images)
+    return tuple(placed.key for placed in prompt.notes.images)
 
 
 def _prefix_length(prompt: Prompt) -> int:
