@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import xarray as xr
 
-from jaxprobe.checkpoints.locating import locate
 from jaxprobe.cli import parsing, printing
+from jaxprobe.cli.checkpoint import find_checkpoint
 from jaxprobe.cli.options import ModelFlags, QuestionFlags, RunFlags
 from jaxprobe.core.dtypes import as_dtype
 from jaxprobe.core.paths import default_folder
@@ -50,7 +50,7 @@ class Job:
             anywhere = {name: value for name, value in vars(model).items() if name != "mesh"}
             self.out = default_folder(command.split()[-1], json.dumps([identity, anywhere], sort_keys=True))
         self._resumes = self.out is not None and RunFolder.check(self.out, command, identity)
-        self._checkpoint = locate(model.model, adapter=model.adapter)
+        self._checkpoint = find_checkpoint(model)
         self.config = self._checkpoint.family.decoder
         self._processor = load_processor(self._checkpoint, options)
 

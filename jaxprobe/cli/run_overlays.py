@@ -48,7 +48,7 @@ def annotate(model: ModelFlags, hosted: HostedFlags, flags: AnnotateFlags, outpu
 
 def load_checked(flags: ModelFlags, check: Callable[[Any, Any], object]) -> tuple[Any, Any, Any]:
     """What `jp.load` returns. `check` gets the decoder's config and the processor before the weights load."""
-    from jaxprobe.checkpoints.locating import locate
+    from jaxprobe.cli.checkpoint import find_checkpoint
     from jaxprobe.cli.parsing import preprocessing
     from jaxprobe.core.dtypes import as_dtype
     from jaxprobe.model.loading import load_processor, load_weights
@@ -56,7 +56,7 @@ def load_checked(flags: ModelFlags, check: Callable[[Any, Any], object]) -> tupl
 
     dtype = None if flags.dtype is None else as_dtype(flags.dtype)
     mesh = given_mesh(flags.mesh)
-    checkpoint = locate(flags.model, adapter=flags.adapter)
+    checkpoint = find_checkpoint(flags)
     processor = load_processor(checkpoint, preprocessing(flags))
     check(checkpoint.family.decoder, processor)
     return *load_weights(checkpoint, dtype, mesh), processor

@@ -6,8 +6,8 @@ from typing import Any
 
 import xarray as xr
 
-from jaxprobe.checkpoints import locating
 from jaxprobe.cli import parsing, print_relations, printing
+from jaxprobe.cli.checkpoint import find_checkpoint
 from jaxprobe.cli.job import Job
 from jaxprobe.cli.options import ModelFlags
 from jaxprobe.cli.relations import FitFlags, SceneFlags, SteerFlags
@@ -90,7 +90,7 @@ def _run(
     settings: dict[str, Any],
     keep: Callable[[Model, xr.Dataset], None] = lambda model, result: None,
 ) -> None:
-    family = locating.locate(model.model, adapter=model.adapter).family
+    family = find_checkpoint(model).family
     if isinstance(flags, FitFlags):
         settings["layers"] = _layers(flags.layers, family.decoder.layers, kind is Patch)
     method = kind(condition=flags.condition, **settings)

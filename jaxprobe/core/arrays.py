@@ -33,3 +33,8 @@ def pad_to(array: AnyArray, length: int, axis: int = 0, fill: Any = 0) -> AnyArr
         return array[(slice(None),) * axis + (slice(length),)]
     widths = [(0, length - size if index == axis else 0) for index, size in enumerate(array.shape)]
     return namespace(array).pad(array, widths, constant_values=fill)
+
+
+def in_host_memory(array: object) -> bool:
+    """Whether NumPy can view the array without a copy."""
+    return isinstance(array, jax.Array) and jax.default_backend() == "cpu" and len(array.devices()) == 1

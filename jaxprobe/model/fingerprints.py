@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from jaxprobe.core.arrays import in_host_memory
 from jaxprobe.prompts.layout import Preprocessing
+
+_SPREAD = 2654435761  # odd, so that a weight's place decides its factor
+_BLOCK = 2**16  # weights at a time on the host; even, and within a core's cache
 
 
 def weights_fingerprint(params: Any) -> str:
-    """A checksum of every weight, taken on the device. It reads bfloat16 roundings, so the dtype does not matter."""
+    """A checksum of every weight. It reads bfloat16 roundings, so the dtype does not matter."""
     leaves = jax.tree.leaves(params)
-    on_one_cpu = jax.default_backend() == "cpu" and all(
-        len(leaf.sharding.device_set) == 1 for leaf in leaves if isinstance(leaf, jax.Array)
-    )
-    return hashlib.sha256(np.asarray(_checksums(leaves, on_one_cpu)).tobytes()).hexdigest()[:16]
+    sums = [_checksum_on_host(leaf) for leaf in leaves] if all(map(in_host_memory, leaves)) else _checksums(leaves)
+    return hashlib.sha256(np.asarray(sums, np.uint32).tobytes()).hexdigest()[:16]
 
 
 def processor_fingerprint(files: Mapping[str, Path], options: Preprocessing) -> str:
@@ -34,36 +35,26 @@ def processor_fingerprint(files: Mapping[str, Path], options: Preprocessing) -> 
     return digest.hexdigest()[:16]
 
 
-@partial(jax.jit, static_argnums=1)
-def _checksums(leaves: list[Array], in_blocks: bool) -> UInt32[Array, " leaf"]:
-    return jnp.stack([_checksum_in_blocks(leaf) if in_blocks else _checksum(leaf) for leaf in leaves])
+@jax.jit
+def _checksums(leaves: list[Array]) -> UInt32[Array, " leaf"]:
+    return jnp.stack([_checksum(leaf) for leaf in leaves])
 
 
-def _checksum(weights: Array, offset: Array | int = 0) -> UInt32[Array, ""]:
+def _checksum(weights: Array) -> UInt32[Array, ""]:
     """Integer sums do not depend on their order, so every device and mesh gives the same."""
-    places = jnp.asarray(offset, jnp.uint32)
+    places = jnp.uint32(0)
     for axis in range(weights.ndim):  # the flat index, without a reshape that would gather the shards
         stride = jnp.uint32(math.prod(weights.shape[axis + 1 :]))
         places += jax.lax.broadcasted_iota(jnp.uint32, weights.shape, axis) * stride
-    return jnp.sum(_bits(weights) * (places * jnp.uint32(2654435761) | 1), dtype=jnp.uint32)
+    bits = jax.lax.bitcast_convert_type(weights.astype(jnp.bfloat16), jnp.uint16)
+    return jnp.sum(bits * (places * jnp.uint32(_SPREAD) | 1), dtype=jnp.uint32)
 
 
-def _bits(weights: Array) -> Array:
-    if weights.dtype == jnp.uint16:
-        return weights
-    return jax.lax.bitcast_convert_type(weights.astype(jnp.bfloat16), jnp.uint16)
-
-
-def _checksum_in_blocks(weights: Array) -> UInt32[Array, ""]:
-    """The same sum for one CPU, which would hold all its terms at once."""
-    rows = weights.reshape(-1, weights.shape[-1]) if weights.ndim else weights.reshape(1, 1)
-    block = min(len(rows), max(1, 2**20 // rows.shape[1]))
-
-    def add_block(index: Array, total: Array) -> Array:
-        held, index = jax.lax.optimization_barrier((rows, index))  # or a CPU converts the whole array ahead of the loop
-        first = jnp.minimum(index * block, len(rows) - block)
-        bits = jax.lax.dynamic_slice_in_dim(_bits(held), first, block)
-        unseen = first + jnp.arange(block)[:, None] >= index * block
-        return total + _checksum(bits * unseen, first.astype(jnp.uint32) * rows.shape[1])
-
-    return jax.lax.fori_loop(0, -(-len(rows) // block), add_block, jnp.uint32(0))
+def _checksum_on_host(weights: Array) -> int:
+    """The same sum. XLA on a CPU would hold all its terms at once, and is several times slower."""
+    flat, total = np.asarray(weights).reshape(-1), 0
+    factors = np.arange(_BLOCK, dtype=np.uint32) * np.uint32(_SPREAD) | 1
+    for first in range(0, len(flat), _BLOCK):
+        bits = flat[first : first + _BLOCK].astype(jnp.bfloat16).view(np.uint16).astype(np.uint32)
+        total += int(np.einsum("i,i", bits, factors[: len(bits)])) + first * _SPREAD * int(bits.sum(dtype=np.uint32))
+    return total % 2**32

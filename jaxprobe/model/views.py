@@ -1,10 +1,9 @@
 """A layer's weights without a copy, where they lie in the host's memory."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
+from jaxprobe.core.arrays import in_host_memory
 from jaxprobe.model.model import Params
 from jaxprobe.nn.ops import Weights, take_layer
 
@@ -19,8 +18,4 @@ def layer_weights(params: Params, layer: int) -> Weights:
 
 
 def has_views(params: Params) -> bool:
-    return all(map(_in_host_memory, params["params"]["decoder"]["layers"].values()))
-
-
-def _in_host_memory(weights: Any) -> bool:
-    return isinstance(weights, jax.Array) and jax.default_backend() == "cpu" and len(weights.devices()) == 1
+    return all(map(in_host_memory, params["params"]["decoder"]["layers"].values()))

@@ -8,7 +8,7 @@ import torch
 import jaxprobe as jp
 from jaxprobe.cli import job
 from tests.support.checkpoints import noise_image
-from tests.support.commands import in_a_process, jaxprobe
+from tests.support.commands import in_a_process, jaxprobe, words
 from tests.support.hooks import QUESTION, answer_ids, assert_close, rows_of, writing
 
 
@@ -164,3 +164,14 @@ def test_help_imports_nothing_heavy():
     code = "import sys, jaxprobe.cli.main; print({'jax', 'numpy', 'transformers', 'xarray'} & set(sys.modules))"
     assert in_a_process([sys.executable, "-c", code]).out == "set()\n"
     assert "--max-image-tokens" in jaxprobe("sweep", "heads", "--help").out
+
+
+def test_a_command_leaves_pytorch_unimported_and_gives_the_same_numbers(one):
+    code = (
+        "import atexit, sys; from jaxprobe.cli.main import main;"
+        "atexit.register(lambda: print('imported torch:', 'torch' in sys.modules, file=sys.stderr)); main()"
+    )
+    flags = {**one, "at": "last", "json": True}
+    apart = in_a_process([sys.executable, "-c", code, *words("sweep", "heads", **flags, out="apart")])
+    assert apart.err.endswith("imported torch: False\n")
+    assert_close(apart.json["effect"], jaxprobe("sweep", "heads", **flags).json["effect"])

@@ -1,5 +1,7 @@
 """What the compiled programs cost, and when they are compiled."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 import jaxprobe as jp
 from jaxprobe.core.buckets import coarse_bucket, length_bucket, suffix_bucket
 from jaxprobe.model.decoding import Request, decode
-from jaxprobe.model.fingerprints import _checksums
+from jaxprobe.model.fingerprints import _checksum_on_host, _checksums
 from tests.support.checkpoints import noise_image
 from tests.support.shapes import abstract_7b, assert_highest_precision, plain_prompt, temporary_bytes
 
@@ -23,7 +25,17 @@ def test_bfloat16_temporaries_at_7b_stay_under_2_gib():
     row = jax.tree.map(lambda leaf: leaf[None], prompt.inputs)
     request = Request(model.config, 8, row, (), (), np.ones(1, int))
     assert temporary_bytes(lambda params: decode(request, params, 8), params) < 2 * GIB
-    assert temporary_bytes(lambda params: _checksums(jax.tree.leaves(params), True), params) < GIB / 8
+
+
+def test_the_hosts_checksum_is_the_devices_and_copies_no_weights():
+    random = np.random.default_rng(0)
+    for dtype in (jnp.float32, jnp.bfloat16):
+        leaves = [jnp.asarray(random.normal(size=shape), dtype) for shape in ((), (7,), (3, 1001, 999))]
+        tracemalloc.start()
+        on_host = [_checksum_on_host(leaf) for leaf in leaves]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert on_host == _checksums(leaves).tolist() and peak < leaves[-1].nbytes / 2
 
 
 def test_one_captured_row_holds_no_map_of_all_layers():

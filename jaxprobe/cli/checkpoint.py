@@ -1,0 +1,24 @@
+"""The checkpoint of a command that needs no PyTorch model."""
+
+import sys
+
+from jaxprobe.checkpoints.locating import Checkpoint, locate
+from jaxprobe.cli.options import ModelFlags
+
+
+def find_checkpoint(flags: ModelFlags) -> Checkpoint:
+    _import_transformers_without_torch()
+    return locate(flags.model, adapter=flags.adapter)
+
+
+def _import_transformers_without_torch() -> None:
+    """Where it finds PyTorch, transformers imports it to read a config, which takes seconds. It looks only once."""
+    if sys.modules.keys() & {"torch", "transformers"}:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from transformers.utils import is_torch_available
+
+        is_torch_available()
+    finally:
+        del sys.modules["torch"]
