@@ -1,10 +1,10 @@
 """Labelled stretches of a response, as data files give them."""
 
-import re
 from typing import Any
 
 from jaxprobe.core.errors import InputError
 from jaxprobe.datasets.rows import parse_json
+from jaxprobe.prompts.notes import whole_words
 
 Span = tuple[int, int, str]
 _FORM = '{"text", "label"} with an optional "occurrence", or {"start", "end", "label"}'
@@ -45,9 +45,9 @@ def _span(entry: dict[str, Any], response: str) -> Span:
 
 
 def _locate(text: str, occurrence: Any, response: str) -> int:
-    starts = [match.start() for match in re.finditer(f"(?={re.escape(text)})", response)]
+    starts = [match.start() for match in whole_words(text).finditer(response)]
     if not starts:
-        raise InputError(f"the span {text!r} is not in the response; copy it exactly")
+        raise InputError(f"the span {text!r} is not in the response as whole words; copy it, or give start and end")
     if occurrence is None and len(starts) == 1:
         return starts[0]
     if type(occurrence) is not int or not 0 <= occurrence < len(starts):

@@ -57,9 +57,7 @@ class Notes:
         """The tokens of a phrase, as whole words: in the messages or, failing that, in the template."""
         if not phrase.strip():
             raise InputError("A span needs some text.")
-        before = f"(?<!{_WORD})" if re.match(_WORD, phrase[0]) else ""
-        after = f"(?!{_WORD})" if re.match(_WORD, phrase[-1]) else ""
-        pattern = re.compile(before + re.escape(phrase) + after)
+        pattern = whole_words(phrase)
         found = [
             (start + match.start(), start + match.end())
             for start, end in self.written
@@ -72,6 +70,12 @@ class Notes:
         if not -len(found) <= (occurrence or 0) < len(found):
             raise InputError(f"There is no occurrence {occurrence} of {phrase!r}: it occurs {len(found)} times.")
         return overlapping(self.offsets, found[occurrence or 0])
+
+
+def whole_words(phrase: str) -> re.Pattern[str]:
+    before = f"(?<!{_WORD})" if re.match(_WORD, phrase[0]) else ""
+    after = f"(?!{_WORD})" if re.match(_WORD, phrase[-1]) else ""
+    return re.compile(before + re.escape(phrase) + after)
 
 
 def overlapping(offsets: Int[np.ndarray, "token 2"], characters: Range) -> Bool[np.ndarray, " token"]:

@@ -153,6 +153,7 @@ def test_spans_by_text_and_by_offset_in_both_formats(read, tmp_path):
         ({"text": "cat"}, "occurs 2 time"),
         ({"text": "cat", "occurrence": 2}, "from 0 to 1"),
         ({"text": "Cat"}, "not in the response"),
+        ({"text": "at", "occurrence": 0}, "as whole words"),
         ({"start": 4, "end": 8}, "end <= 7"),
         ({"start": 1, "end": 4, "text": "cat"}, "are 'at ', not 'cat'"),
         ({"start": 0, "end": 3, "label": None}, 'no "label"'),
