@@ -11,15 +11,15 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxprobe.core import metrics
-from jaxprobe.core.edits import Edit, as_edits
+from jaxprobe.core.edits import Edit
 from jaxprobe.core.errors import InputError, unknown
 from jaxprobe.core.progress import progress_bar
 from jaxprobe.core.sites import MAP_SITES, head_count
 from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.sweeps.clean import PrefixCache
-from jaxprobe.sweeps.slopes import Slopes
-from jaxprobe.sweeps.sweep import Options, labelled, sweep
+from jaxprobe.sweeps.slopes import Slopes, check_slope
+from jaxprobe.sweeps.sweep import Options, fixed_edits, labelled, sweep
 
 METHODS = ("exact", "gradient", "integrated", "screened")
 STEPS = 4
@@ -49,10 +49,8 @@ class SweepMethod:
     def check(self, site: str, metric: metrics.MetricLike) -> None:
         if self.name != "exact" and site in MAP_SITES:
             raise InputError(f"Gradients at {site} would hold every layer's maps several times. Use the method exact.")
-        if self.name != "exact" and metric is metrics.flip:
-            raise InputError("A flip has no gradient. Use the margin, or the method exact.")
-        if self.name in ("gradient", "screened") and metric is metrics.kl:
-            raise InputError("KL has no slope at the unedited pass. Use the method integrated or exact.")
+        if self.name != "exact":
+            check_slope(metric, when_unedited=self.name != "integrated")
 
 
 def sweep_by(
@@ -71,8 +69,7 @@ def sweep_by(
         return sweep(model, params, prompt, edit, metric, over=over, **options)
     if unexpected := set(options) - set(Options.__annotations__):
         raise TypeError(f"Unexpected keyword argument {unexpected.pop()!r}.")
-    given, cache = options.get("fixed"), options.get("cache") or PrefixCache()
-    fixed = as_edits(given(prompt) if callable(given) else given)
+    fixed, cache = fixed_edits(options.get("fixed"), prompt), options.get("cache") or PrefixCache()
     slopes, baselines = Slopes(model, params, prompt, metric, fixed, cache), []
 
     def estimate(replacement: Edit) -> Float[np.ndarray, "layer head token"]:
@@ -80,7 +77,7 @@ def sweep_by(
         blend = replacement.replace(kind="blend", scale=np.zeros(shape, np.float32))
         if method.name == "integrated":
             shares = _integrated(slopes, blend, over["layer"], method.steps or STEPS, options.get("progress"))
-            baselines.append(float(slopes.metric(slopes.baseline)))
+            baselines.append(slopes.unedited)
             return shares
         baseline, slope = slopes(blend, "scale", neutral=True)
         baselines.append(baseline)

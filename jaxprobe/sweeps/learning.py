@@ -20,7 +20,7 @@ from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.clean import PrefixCache
 from jaxprobe.sweeps.saved import Direction
-from jaxprobe.sweeps.slopes import Slopes
+from jaxprobe.sweeps.slopes import Slopes, check_slope
 from jaxprobe.sweeps.sweep import check_single
 
 _SHRINKING = 0.6  # of the steps; the rest harden the mask
@@ -51,6 +51,7 @@ def learn_head_mask(
     if not isinstance(keep, int | np.integer) or not 0 < keep < heads:
         raise InputError(f"`keep` is {keep!r}. Give a number of heads from 1 to {heads - 1}.")
     _check_schedule(steps, learning_rate)
+    check_slope(metric, when_unedited=False)
     optimiser, scores = optax.adam(learning_rate), jnp.zeros(shape)
     state = optimiser.init(scores)
     for step, (slopes, group) in enumerate(_lessons(model, params, prompts, metric, at, steps, seed, cache, progress)):
@@ -59,7 +60,7 @@ def learn_head_mask(
         temperature = _LAST_TEMPERATURE ** max(0, (done - _SHRINKING) / (1 - _SHRINKING))
         gates = np.asarray(soft_top(scores / temperature, total))
         value, slope = slopes(mask_heads(gates, group), "scale")
-        pull = np.clip(value - float(slopes.metric(slopes.baseline)), -1, 1)  # the Huber loss's derivative
+        pull = np.clip(value - slopes.unedited, -1, 1)  # the Huber loss's derivative
         updates, state = optimiser.update(_through_gates(gates, pull * slope.reshape(shape)), state)
         scores = optax.apply_updates(scores, updates)
 
@@ -94,8 +95,7 @@ def learn_direction(
     if not 0 < length < np.inf:
         raise InputError(f"`length` is {length}. Give a norm above 0, such as that of jp.mean_difference.")
     _check_schedule(steps, learning_rate)
-    if metric is metrics.kl:
-        raise InputError("KL has no slope at the unedited pass, where learning starts. Choose another metric.")
+    check_slope(metric, when_unedited=True)
     # One scale for all features: Adam's own for each would lead to another point of the ball than the best.
     optimiser = optax.sgd(optax.cosine_decay_schedule(learning_rate * length, steps), momentum=0.9)
     vector = jnp.zeros(width)

@@ -23,6 +23,13 @@ from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.sweeps.clean import PrefixCache, observe, run_suffix, suffix_start
 
 
+def check_slope(metric: metrics.MetricLike, when_unedited: bool) -> None:
+    if metric is metrics.flip:
+        raise InputError("A flip has no gradient. Use the margin; an exact sweep takes any metric.")
+    if metric is metrics.kl and when_unedited:
+        raise InputError("KL has no slope at the unedited pass. Use the margin; exact and integrated sweeps take KL.")
+
+
 class Slopes:
     """One prompt and its metric, under edits that come after `fixed`."""
 
@@ -36,8 +43,6 @@ class Slopes:
         cache: PrefixCache,
     ) -> None:
         self.metric = metrics.as_metric(metric, prompt)
-        if self.metric.function is metrics.flip.function:
-            raise InputError("A flip has no gradient. Use the margin.")
         self._model, self._params, self._cache = model, params, cache
         self._fixed, self._probes = model.checked(prompt, fixed, self.metric.capture)
         self._encoded = cache.encode(model, params, prompt)
@@ -45,6 +50,10 @@ class Slopes:
     @cached_property
     def baseline(self) -> Outputs:
         return observe(self._model, self._params, self._encoded, self.metric.capture, self._cache, self._fixed)
+
+    @cached_property
+    def unedited(self) -> float:
+        return float(self.metric(self.baseline))
 
     def __call__(self, edit: Edit, field: str, neutral: bool = False) -> tuple[float, Float[np.ndarray, "..."]]:
         """The metric under `edit`, and its gradient by the edit's `value` or `scale`.

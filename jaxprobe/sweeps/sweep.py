@@ -69,7 +69,7 @@ def sweep(
         sizes = {name: len(values) for name, values in labels.items()}
         raise InputError(f"There are {len(variants)} variants for the labels {sizes}. Give one for each, and some.")
     bound = as_metric(metric, prompt)
-    common = as_edits(fixed(prompt) if callable(fixed) else fixed)
+    common = fixed_edits(fixed, prompt)
     with progress_bar("Sweeping", progress) as advance:
         prepared = prepare(model, params, prompt, variants, bound, common, cache)
         baseline, effects = prepared.run(advance)
@@ -91,6 +91,10 @@ def sweep(
         about = {"long_name": "bfloat16 noise floor"}
         result = result.assign_coords(noise_floor=((), measure_noise(prepared, variants, effects), about))
     return result
+
+
+def fixed_edits(fixed: Fixed, prompt: Prompt) -> Variant:
+    return as_edits(fixed(prompt) if callable(fixed) else fixed)
 
 
 def check_single(prompt: Prompt) -> None:
