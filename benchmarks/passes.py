@@ -22,6 +22,7 @@ from jaxprobe.prompts.scene import draw_scene
 
 LONG, NEW_TOKENS = 2340, 48
 DESCRIBE = "Describe the picture in great detail."
+STOP_AT_TOWER = "import os; from jaxprobe.model import model; model.see = lambda *_: os._exit(9); "
 
 
 @cache
@@ -91,15 +92,22 @@ def long(repeats: int) -> None:
 
 
 def start(repeats: int) -> None:
-    def command(*arguments: object) -> None:
-        subprocess.run([sys.executable, "-m", "jaxprobe", *map(str, arguments)], check=True, capture_output=True)
+    def seconds(code: str, *arguments: object, status: int = 0) -> float:
+        command = [sys.executable, "-c", f"{code}from jaxprobe.cli.main import main; main()", *map(str, arguments)]
+        times = []
+        for _ in range(repeats + 1):  # the first fills the caches
+            took, done = timed(partial(subprocess.run, command, capture_output=True, text=True))
+            if done.returncode != status:
+                sys.exit(f"The command ended with {done.returncode}, not {status}.\n{done.stderr}")
+            times.append(took)
+        return min(times[1:])
 
-    print(f"--help: {min(timed(partial(command, '--help'))[0] for _ in range(5)):.2f} s")
+    print(f"--help: {seconds('', '--help'):.2f} s")
     with tempfile.TemporaryDirectory() as folder:
         draw_scene().save(picture := f"{folder}/scene.png")
         ask = "ask", "--model", MODEL, "--max-image-tokens", 64, "--image", picture, "--prompt", QUESTION
-        seconds = [timed(partial(command, *ask))[0] for _ in range(repeats + 1)]
-    print(f"`ask` about a picture, from start to end, with warm caches: {min(seconds[1:]):.1f} s")
+        print(f"`ask` about a picture, from start to end: {seconds('', *ask):.1f} s")
+        print(f"  until the loaded model starts on the picture: {seconds(STOP_AT_TOWER, *ask, status=9):.1f} s")
 
 
 def main() -> None:
