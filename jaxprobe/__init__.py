@@ -33,12 +33,7 @@ _MODULES = {
     "studies.hosted": ("HostedModel",),
     "reports.report": ("write_report",),
 }
-__all__, __getattr__ = lazy_names(__name__, _MODULES)
-
-
-def __dir__() -> list[str]:
-    return __all__
-
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)
 
 # Hosts must meet before JAX first looks at its devices. The setting is taken out, or child processes would join too.
 if (_cluster := os.environ.pop("JAXPROBE_DISTRIBUTED", "")) not in ("", "0"):

@@ -54,6 +54,7 @@ def test_every_public_name_exists_and_is_in_the_manual():
     names = [(space, name) for space in (jp, jp.sketch, jp.relations, jp.overlays) for name in space.__all__]
     missing = [name for space, name in names if not (getattr(space, name) and re.search(rf"[.`]{name}\b", manual))]
     assert missing == []
+    assert all(dir(space) == space.__all__ for space, _ in names)
 
 
 @pytest.mark.parametrize("page", [*PAGES, "weights/README.md"])

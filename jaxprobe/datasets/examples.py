@@ -48,6 +48,8 @@ class Example:
         for name in ("image", "corrupt_image"):
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, Path(getattr(self, name)))
+        if any(isinstance(span, dict) for span in self.spans):  # as a file gives them
+            object.__setattr__(self, "spans", read_spans(list(self.spans), self.response))
         object.__setattr__(self, "group", str((self.image or self.id) if self.group in ("", None) else self.group))
 
 

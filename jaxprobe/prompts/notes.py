@@ -73,8 +73,8 @@ class Notes:
 
 
 def whole_words(phrase: str) -> re.Pattern[str]:
-    before = f"(?<!{_WORD})" if re.match(_WORD, phrase[0]) else ""
-    after = f"(?!{_WORD})" if re.match(_WORD, phrase[-1]) else ""
+    before = f"(?<!{_WORD})" if re.match(_WORD, phrase[:1]) else ""
+    after = f"(?!{_WORD})" if re.match(_WORD, phrase[-1:]) else ""
     return re.compile(before + re.escape(phrase) + after)
 
 

@@ -1,6 +1,5 @@
 """From a question and pictures to a prompt."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from jaxprobe.prompts.chat import Chat, Rendered
 from jaxprobe.prompts.images import ImageLike, image_digest
 from jaxprobe.prompts.layout import ImageLayout, Preprocessing
 from jaxprobe.prompts.messages import Conversation, as_messages, check_text
-from jaxprobe.prompts.notes import Notes, PlacedImage, overlapping
+from jaxprobe.prompts.notes import Notes, PlacedImage, overlapping, whole_words
 from jaxprobe.prompts.packing import pack
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.tokenizing import TextEncoder, Token
@@ -165,8 +164,10 @@ def _labels(
 ) -> dict[str, Bool[np.ndarray, " step"]]:
     labels: dict[str, np.ndarray] = {}
     for span in spans:
+        if not isinstance(span, tuple | list) or len(span) not in (2, 3):
+            raise InputError(f"A span is (text, label) or (start, end, label), not {span!r}.")
         if len(span) == 2:
-            found = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(span[0])}(?!\w)", response)]
+            found = [match.span() for match in whole_words(span[0]).finditer(response)]
             if len(found) != 1:
                 raise InputError(f"{span[0]!r} occurs {len(found)} times in the response. Give (start, end, label).")
             start, end = found[0]

@@ -24,9 +24,10 @@ from jaxprobe.sweeps.clean import PrefixCache, observe, run_suffix, suffix_start
 
 
 def check_slope(metric: metrics.MetricLike, when_unedited: bool) -> None:
-    if metric is metrics.flip:
+    function = getattr(metric, "function", None)
+    if function is metrics.flip.function:
         raise InputError("A flip has no gradient. Use the margin; an exact sweep takes any metric.")
-    if metric is metrics.kl and when_unedited:
+    if function is metrics.kl.function and when_unedited:
         raise InputError("KL has no slope at the unedited pass. Use the margin; exact and integrated sweeps take KL.")
 
 
@@ -43,6 +44,7 @@ class Slopes:
         cache: PrefixCache,
     ) -> None:
         self.metric = metrics.as_metric(metric, prompt)
+        check_slope(self.metric, when_unedited=False)
         self._model, self._params, self._cache = model, params, cache
         self._fixed, self._probes = model.checked(prompt, fixed, self.metric.capture)
         self._encoded = cache.encode(model, params, prompt)

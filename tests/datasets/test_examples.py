@@ -164,6 +164,11 @@ def test_doubtful_spans_are_refused(read, span, message):
         read([{"prompt": "a", "response": "cat cat", "spans": [{"label": "x"} | span]}])
 
 
+def test_an_example_made_in_a_script_takes_spans_as_a_file_gives_them():
+    example = Example("a", "Hello", response="A cat.", spans=[{"text": "cat", "label": "real"}])
+    assert example.spans == ((2, 5, "real"),)
+
+
 def test_an_example_made_in_a_script_gets_a_group():
     assert Example("a", "Hello").group == "a"
     assert Example("a", "Hello", group=0).group == "0"

@@ -114,6 +114,13 @@ def test_an_encoded_prompt_gives_the_same_and_another_image_does_not(vlm, prompt
     assert np.abs(model.apply(params, other).next_logits - logits).max() > 1e-2
 
 
+def test_a_span_of_a_response_follows_the_rule_of_data_files(vlm):
+    assert vlm[2](QUESTION, response="5% more", spans=[("%", "sign")]).notes.labels["sign"].sum() == 1
+    for span, message in [(("or", "x"), "occurs 0 times"), ({"text": "more", "label": "x"}, "A span is")]:
+        with pytest.raises(jp.InputError, match=message):
+            vlm[2](QUESTION, response="5% more", spans=[span])
+
+
 def test_a_response_is_scored_in_one_pass_with_labelled_spans(vlm, hooks, inputs):
     response = "the red circle and the dog"
     prompt = vlm[2](QUESTION, noise_image(), response=response, spans=[("red circle", "real"), (23, 26, "invented")])

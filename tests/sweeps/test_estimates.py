@@ -104,6 +104,7 @@ def test_screening_doubts_shares_that_cancel():
         ({"method": "screened", "candidates": 0}, "1 or more"),
         ({"method": "gradient", "metric": jp.kl}, "no slope"),
         ({"method": "integrated", "metric": jp.flip}, "no gradient"),
+        ({"method": "gradient", "metric": jp.PerPrompt(lambda _: jp.flip)}, "no gradient"),
         ({"method": "gradient", "metric": lambda _, edited: edited.logprobs}, "one number"),
     ],
 )

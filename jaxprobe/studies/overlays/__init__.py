@@ -10,4 +10,4 @@ _MODULES = {
     "studies.overlays.explaining": ("explain",),
     "studies.overlays.blocking": ("faithfulness",),
 }
-__all__, __getattr__ = lazy_names(__name__, _MODULES)
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

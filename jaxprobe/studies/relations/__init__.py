@@ -12,4 +12,4 @@ _MODULES = {
     "studies.relations.role_binding": ("roles",),
     "studies.relations.role_steering": ("role_direction", "steer"),
 }
-__all__, __getattr__ = lazy_names(__name__, _MODULES)
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)

@@ -16,4 +16,4 @@ _MODULES = {
     "studies.sketch.sides": ("ablate",),
     "studies.sketch.locating": ("locate",),
 }
-__all__, __getattr__ = lazy_names(__name__, _MODULES)
+__all__, __getattr__, __dir__ = lazy_names(__name__, _MODULES)
