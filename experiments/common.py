@@ -68,7 +68,7 @@ def number(value: Any, digits: int = 2) -> str:
     """Text stays as it is, and a missing figure is a dash."""
     if isinstance(value, str | int):
         return str(value)
-    return "-" if value is None or math.isnan(float(value)) else f"{float(value):.{digits}f}"
+    return "-" if value is None or math.isnan(float(value)) else f"{float(value):z.{digits}f}"
 
 
 def interval(mean: Any, low: Any, high: Any, digits: int = 2) -> str:

@@ -177,7 +177,7 @@ def _print_intervals(result: xr.Dataset, name: str, title: str, digits: int = 2)
     parts = (result[name + part].values.reshape(result.sizes[rows], -1) for part in ("", "_low", "_high"))
     cells = [
         [
-            f"{mean:.{digits}f}" + f" [{low:.{digits}f}, {high:.{digits}f}]" * bool(np.isfinite(low))
+            f"{mean:z.{digits}f}" + f" [{low:z.{digits}f}, {high:z.{digits}f}]" * bool(np.isfinite(low))
             for mean, low, high in zip(*row, strict=True)
         ]
         for row in zip(*parts, strict=True)

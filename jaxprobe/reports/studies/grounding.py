@@ -90,7 +90,7 @@ def _dots(
             axes.plot(mean, places, "o", color=colour, markersize=4.5, label=legend)
             if len(series) == 1:
                 for x, y in zip(mean[np.isfinite(mean)], places[np.isfinite(mean)], strict=True):
-                    axes.annotate(f"{x:.2f}", (x, y), (0, 5), textcoords="offset points", ha="center", fontsize=8)
+                    axes.annotate(f"{x:z.2f}", (x, y), (0, 5), textcoords="offset points", ha="center", fontsize=8)
         axes.set_yticks(range(len(rows)), map(_label, rows))
         own = panels[panel]
         axes.set(ylim=(len(rows) - 0.5, -0.7), title=f"scale {own:g}" if isinstance(own, float) else _label(own))
