@@ -96,7 +96,7 @@ class Rehearsal:
         inputs, index = self.put(prompt.inputs), self.put(np.int32(0))
         encoded = inputs.replace(features=self.put(resid))
         first = run("clean pass", clean._clean, config, length, params, encoded, (), (), index, None)
-        shared = steps.Shared(inputs, index, first.cache, (), ())
+        shared = steps.Shared(inputs, index, None, (), ())
         tile = self.put(engine.stack(cohort.variants, 0, plan), DATA)
         weights = run("take a layer", copy_layer, params["params"]["decoder"]["layers"], index)
         entered = run(

@@ -4,6 +4,7 @@ Weights keep PyTorch's `[out, in]` order. Activations are float32 in every dtype
 dtype only as they enter a matmul.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,6 +37,14 @@ def linear(x: Float[Array, "... in"], weights: Weights, name: str) -> Float[Arra
     return add_bias(flat.reshape(*x.shape[:-1], *out), weights, name)
 
 
+def linear_in_halves(x: Float[Array, "1 in"], weights: Weights, name: str) -> Float[Array, "1 ..."]:
+    """`linear` as a batch of two products. XLA on a CPU gives a single vector's product only one thread."""
+    *out, width = weights[name].shape
+    halves = weights[name].reshape(math.gcd(2, math.prod(out)), -1, width)
+    flat = contract("hti,hoi->hto", jnp.stack([x] * len(halves)), halves)
+    return add_bias(flat.reshape(1, *out), weights, name)
+
+
 def add_bias(x: Array, weights: Weights, name: str) -> Array:
     bias = weights.get(f"{name}_bias")
     return x if bias is None else x + bias
@@ -51,10 +60,11 @@ def layer_norm(x: Float[Array, "... width"], weights: Weights, name: str, eps: f
 
 def rotate(x: Float[Array, "token head size"], angles: Float[Array, "token half"]) -> Float[Array, "token head size"]:
     """Rotary embedding that pairs feature i with feature i + size / 2."""
+    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
     # Without the barrier, XLA on a CPU computes them again for every head and variant.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]))
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    of_first, of_second = jax.lax.optimization_barrier((jnp.stack([cos, sin], -2), jnp.stack([-sin, cos], -2)))
+    first, second = jnp.split(x.reshape(*x.shape[:-1], 2, -1), 2, axis=-2)  # broadcasting beats concatenating
+    return (first * of_first + second * of_second).reshape(x.shape)
 
 
 def declare(module: Any, name: str, shapes: dict[str, tuple[int, ...]], stack: int | None = None) -> Weights:

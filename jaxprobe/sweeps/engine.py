@@ -75,7 +75,8 @@ class Prepared:
     def _run_cohort(self, cohort: Cohort, report: Callable[[float], None], halvings: int) -> Any:
         config, probes = self.model.config, as_probes(self.metric.capture)
         inputs = self.encoded.inputs.replace(features=None)
-        shared = put(config.mesh, steps.Shared(inputs, np.int32(cohort.start), self.clean.cache, self.fixed, probes))
+        past = self.clean.cache if cohort.start else None
+        shared = put(config.mesh, steps.Shared(inputs, np.int32(cohort.start), past, self.fixed, probes))
         unedited = steps.begin(cohort.count, shared.start, self.clean)
         held = sum(leaf.nbytes for leaf in jax.tree.leaves((unedited, cohort.variants[0])))
         room = Room(free_bytes(), MeshShape.of(config.mesh), jax.default_backend())

@@ -31,7 +31,7 @@ class Shared(NamedTuple):
 
     inputs: Inputs
     start: Int[AnyArray, ""]
-    cache: KeyValues
+    cache: KeyValues | None  # None if the suffix is the whole prompt
     fixed: tuple[Edit, ...]
     probes: tuple[Probe, ...]
 
@@ -76,7 +76,7 @@ def advance(
     tokens, count = shared.inputs.tokens, state.resid.shape[1]
     stored = tokens.length - count
     past = None
-    if stored:
+    if stored and shared.cache is not None:
         past = KeyValues(**{name: part[:, :stored] for name, part in take_layer(shared.cache._asdict(), layer).items()})
     probes = as_layer_probes(config, shared.probes)
 
