@@ -37,6 +37,7 @@ class DecoderConfig:
     extra_embeddings: int = 0  # input rows that the head lacks
     add_image_features: bool = False  # added to the placeholder's embedding instead of replacing it
     widened: bool = False  # compute in float32 from bfloat16 weights, a layer at a time, to measure rounding noise
+    halved: bool = field(default=False, repr=False)  # split each matmul in two, for a lone token on a CPU
     mesh: Mesh | None = field(default=None, repr=False)  # None on one device
     kernel: Callable[..., Any] | None = field(default=None, repr=False)  # fused attention, for long runs of tokens
 

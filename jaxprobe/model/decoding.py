@@ -1,6 +1,7 @@
 """Greedy decoding. New tokens follow each row's own prompt, so positions equal a teacher-forced replay's."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -145,9 +146,11 @@ def _feed_layer(
     cache: KeyValues,
     buffers: Buffers,
 ) -> Run:
+    config = replace(request.config, halved=len(x) == 1 and weights["q"].dtype == jnp.float32)
+
     def one(row: Row, x: Float[Array, "1 width"], cache: KeyValues, buffers: Buffers) -> Run:
-        probes, position = as_layer_probes(request.config, row.probes), row.end + step
-        taps = Taps(request.config, row.tokens, layer, position, 1, row.edits, probes, buffers)
+        probes, position = as_layer_probes(config, row.probes), row.end + step
+        taps = Taps(config, row.tokens, layer, position, 1, row.edits, probes, buffers)
         x, own = decoder_layer(weights, x, cache, taps)
         return Run(x, _appended(cache, own, position), taps.buffers)
 

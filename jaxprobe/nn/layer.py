@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.mesh import MODEL, MeshShape, constrain, split_axis, whole
 from jaxprobe.nn.attention import Attention, KeyValues
-from jaxprobe.nn.ops import Weights, linear, rms_norm, rotate
+from jaxprobe.nn.ops import Weights, linear, linear_in_halves, rms_norm, rotate
 from jaxprobe.nn.taps import Taps, splits_kv_heads
 
 
@@ -41,6 +41,8 @@ def split_linear(
     axis = split_axis(name, shape, MeshShape.of(config.mesh).model)
     if name == "out":
         weights = weights | {name: weights[name].reshape(config.width, -1)}
+    if config.halved:
+        return linear_in_halves(x, weights, name)
     x = constrain(config.mesh, x, *rows, MODEL if axis else None)
     return constrain(config.mesh, linear(x, weights, name), *rows, MODEL if axis == 0 else None)
 
