@@ -18,20 +18,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     def along(name: str, **cell: str) -> str:
         return " > ".join(map(common.number, run[name].sel(cell).values.tolist()))
 
+    def controls(measure: str) -> list[tuple[str, None, str]]:
+        return [(f"  {own}", None, along("ladder_controls", control=own, measure=measure)) for own in setup.CONTROLS]
+
     differences = ["the paper's pilot gives directions without figures, on pictures that are not published"]
     common.show(
         f"The ladder {' > '.join(run.rung.values)}",
         [
             ("Pointing", "falls", along("ladder", measure="pointing")),
-            ("  other query", None, along("ladder_other_query", measure="pointing")),
+            *controls("pointing"),
             ("mAcc@0.1", "falls", along("ladder", measure="macc@0.1")),
-            ("  other query", None, along("ladder_other_query", measure="macc@0.1")),
+            *controls("macc@0.1"),
             ("Peak layer", "moves earlier", along("ladder_peak_layer")),
             ("Entropy", "rises a little", along("ladder_entropy")),
         ],
         readings=[*setup.READINGS, "Heads are chosen anew on each rung. The peak layer is the most often shortlisted."],
         differences=differences + ["there is no sketch rung without --sketches"] * (not args.sketches),
     )
+    setup.print_verdicts([run])
 
 
 if __name__ == "__main__":

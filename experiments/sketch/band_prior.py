@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ],
         differences=setup.differences(list(runs.values()), setup.MODELS),
     )
+    setup.print_verdicts(runs.values())
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         readings=[*order_setup.READINGS, *setup.READINGS],
         differences=setup.differences([run], list(PAPER)),
     )
+    setup.print_verdicts([run])
 
 
 if __name__ == "__main__":

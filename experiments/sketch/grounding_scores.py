@@ -19,13 +19,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
             rows += [(f"  {rival}", None, run.score.sel(source=rival, measure=measure)) for rival in run.rival.values]
     common.show(
-        "Grounding from three heads, each score above its controls",
+        "Grounding from three heads, and its controls",
         rows,
         readings=setup.READINGS,
         differences=setup.differences(runs, [setup.BEST]),
     )
-    for run in runs:
-        print(f"\n{setup.label(run)}:", *run.attrs["notes"], sep="\n- ")
+    setup.print_verdicts(runs)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import argparse
 import atexit
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ READINGS = (
     "A true mask is the part's strokes, 1/24 of the picture wide. Part names are the dataset's own.",
     "Pointing: the strongest cell's centre is in the true mask. mAcc@t: the share of questions with IoU of t or more.",
 )
+CONTROLS = ["random_heads", "centre", "other_query"]
+BRACKETS = "in brackets: random heads, the centre and the other query"
 DEPTH = "Depth is the layer, counted from 0, over the number of layers."
 
 
@@ -76,6 +78,17 @@ def ground_all(args: argparse.Namespace) -> dict[str, xr.Dataset]:
 
 def figure(result: xr.Dataset, name: str, digits: int = 2, **cell: Any) -> str:
     return common.interval(*(result[name + part].sel(cell) for part in ("", "_low", "_high")), digits)
+
+
+def with_controls(run: xr.Dataset, name: str, **cell: Any) -> str:
+    controls = ", ".join(map(common.number, run[name].sel(cell | {"source": CONTROLS}).values))
+    return f"{figure(run, name, source='heads', **cell)} ({controls})"
+
+
+def print_verdicts(runs: Iterable[xr.Dataset]) -> None:
+    """Each run's notes, which say whether its scores beat their controls."""
+    for run in runs:
+        print(f"\n{label(run)}:", *run.attrs["notes"], sep="\n- ")
 
 
 def label(run: xr.Dataset) -> str:

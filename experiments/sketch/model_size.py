@@ -15,17 +15,17 @@ PAPER = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     runs = list(setup.ground_all(setup.parser(__doc__, several=True, scenes=True).parse_args(argv)).values())
-    rows = []
-    for run in runs:
-        ours = setup.figure(run, "score", source="heads", measure="pointing")
-        control = common.number(run.score.sel(source="other_query", measure="pointing"))
-        rows.append((setup.label(run), setup.paper_figure(run, PAPER), f"{ours} ({control})"))
+    rows = [
+        (setup.label(run), setup.paper_figure(run, PAPER), setup.with_controls(run, "score", measure="pointing"))
+        for run in runs
+    ]
     common.show(
-        "Pointing accuracy (the other query's in brackets). The paper's: LLaVA 0.43 to 0.46, DeepSeek-VL 0.31 to 0.23",
+        f"Pointing accuracy ({setup.BRACKETS}). The paper's: LLaVA 0.43 to 0.46, DeepSeek-VL 0.31 to 0.23",
         rows,
         readings=setup.READINGS,
         differences=setup.differences(runs, list(PAPER)),
     )
+    setup.print_verdicts(runs)
 
 
 if __name__ == "__main__":

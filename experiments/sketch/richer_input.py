@@ -14,12 +14,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for run in runs:
         paper = PAPER.get(setup.DATASETS.get(run.attrs["data"], ""), {})
         for count in run["count"].values.tolist():
-            ours = setup.figure(run, "by_count", count=count, source="heads", measure="pointing")
-            control = common.number(run.by_count.sel(count=count, source="other_query", measure="pointing"))
+            ours = setup.with_controls(run, "by_count", count=count, measure="pointing")
             name = f"{run.attrs['data']}: {count}, in {int(run.count_questions.sel(count=count))} questions"
-            rows.append((name, paper.get(count), f"{ours} ({control})"))
+            rows.append((name, paper.get(count), ours))
     common.show(
-        "Pointing accuracy by number of parts or objects (the other query's in brackets)",
+        f"Pointing accuracy by number of parts or objects ({setup.BRACKETS})",
         rows,
         readings=[
             *setup.READINGS,
@@ -27,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ],
         differences=setup.differences(runs, setup.MODELS),
     )
+    setup.print_verdicts(runs)
 
 
 if __name__ == "__main__":

@@ -75,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ],
         differences=setup.differences([run], [setup.BEST]),
     )
+    setup.print_verdicts([run])
 
 
 if __name__ == "__main__":

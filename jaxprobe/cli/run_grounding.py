@@ -72,13 +72,8 @@ def rescore(
 def band(runs: list[str], prior: str | None, seed: int, out: str | None, json: bool) -> None:
     out = out or _folder_of_runs("band", runs, prior, seed)
     result = bands.band(runs, out, prior=prior, seed=seed, progress=True)
-    _finish(
-        result.drop_vars(["selections", "lcs", "macc", "category"], errors="ignore"),
-        out,
-        json,
-        printing.as_json,
-        _print_tables,
-    )
+    tables = result.drop_vars(["selections", "lcs", "macc", "category"], errors="ignore")
+    _finish(tables, out, json, _band_json, _print_tables)
 
 
 def ablate(
@@ -121,7 +116,7 @@ def _finish(
 ) -> None:
     report = write_report(out)
     if json:
-        return printing.print_json(as_json(result))
+        return printing.print_json(as_json(result) | {"out": str(out), "report": str(report)})
     show(result)
     return print("", *map(printing.printable, result.attrs["notes"]), f"Report: {report}", sep="\n")
 
@@ -143,10 +138,13 @@ def _ground_json(result: xr.Dataset) -> dict[str, Any]:
     def rival(name: str) -> dict[str, Any]:
         return _measures(result, "score", source=name) | {"advantage": _measures(result, "advantage", rival=name)}
 
+    def controls(name: str, dim: str, **cell: Any) -> dict[str, Any]:
+        return {"controls": {own: _measures(result, name, **cell, **{dim: own}) for own in CONTROLS}}
+
     def split(dim: str) -> dict[str, Any]:
         return {
             str(label): _measures(result, f"by_{dim}", source=HEADS, **{dim: label})
-            | {"other_query": _measures(result, f"by_{dim}", source="other_query", **{dim: label})}
+            | controls(f"by_{dim}", "source", **{dim: label})
             | {"questions": result[f"{dim}_questions"].sel({dim: label}).item()}
             for label in result[dim].values
         }
@@ -164,11 +162,21 @@ def _ground_json(result: xr.Dataset) -> dict[str, Any]:
     if "ladder" in result:
         value["ladder"] = {
             str(rung): _measures(result, "ladder", rung=rung)
-            | {name: _measures(result, f"ladder_{name}", rung=rung) for name in ("other_query", "change")}
+            | controls("ladder_controls", "control", rung=rung)
+            | {"change": _measures(result, "ladder_change", rung=rung)}
             | {name: result[f"ladder_{name}"].sel(rung=rung).item() for name in ("peak_layer", "entropy")}
             for rung in result.rung.values
         }
     return value | {"notes": result.attrs["notes"]}
+
+
+def _band_json(result: xr.Dataset) -> dict[str, Any]:
+    value = printing.as_json(result.drop_dims("measure"))
+    for name in ("without_prior", "with_prior", "prior_gain"):
+        value[name] = {str(run): _measures(result, name, run=run) for run in result.run.values}
+    value["heads"] = {run: heads.split(", ") for run, heads in value["heads"].items()}
+    value["prior"] = {run: parsing.numbers(own, "--band") if own else None for run, own in value["prior"].items()}
+    return value
 
 
 def _print_intervals(result: xr.Dataset, name: str, title: str, digits: int = 2) -> None:

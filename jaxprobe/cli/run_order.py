@@ -51,7 +51,7 @@ def run_local(
 
     with job.study(check) as study:
         result, report = job.store(study, ordering.ask_local(study, planned, **settings))
-    _show(result, report, flags)
+    _show(result, planned, report, flags)
 
 
 def run_hosted(
@@ -67,12 +67,13 @@ def run_hosted(
     settings = runs or ordering.RUNS, limit or ordering.HOSTED_TOKENS
     identity = json.dumps(ordering.hosted_identity(model, planned, *settings), sort_keys=True)
     out = flags.out or default_folder("order", identity)
-    _show(ordering.ask_hosted(model, planned, out, *settings, progress=True), write_report(out), flags)
+    _show(ordering.ask_hosted(model, planned, out, *settings, progress=True), planned, write_report(out), flags)
 
 
-def _show(result: xr.Dataset, report: object, flags: RunFlags) -> None:
+def _show(result: xr.Dataset, planned: Design, report: object, flags: RunFlags) -> None:
     if flags.json:
-        return printing.print_json(printing.as_json(result))
+        orders = {name: each.order for name, each in planned.consensus.items() if name in result.category}
+        return printing.print_json(printing.as_json(result) | {"order": orders})
     metrics = result.metric.values.tolist()
 
     def figures(array: xr.DataArray) -> list[str]:

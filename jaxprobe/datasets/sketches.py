@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import warnings
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -20,6 +22,7 @@ _SEARCH_DEPTH = 3
 _PEEK_BYTES = 2**12
 _ENDING = re.compile(r"\.(ndjson|jsonl)(\.gz)?$", re.IGNORECASE)
 _AROUND_CATEGORY = re.compile(r"^full_(simplified|raw)_|_?256(?=_|$)|_(raw|train|valid|test)$")
+_EDITION = re.compile(r"^full_(?:simplified|raw)_|256(?=_|$)")  # the same sketches, at another scale
 _SPG, _QUICKDRAW, _FSCOCO = "SPG", "Quick, Draw!", "FS-COCO-Seg"
 
 PathLike = str | os.PathLike[str]
@@ -51,14 +54,21 @@ def read_sketches(
     if _FSCOCO in datasets:
         return list(islice(_scenes(list(found)), per_category))
     folder = None if names is None else as_path(names)
+    if path.is_dir():
+        _warn_of_unread(list(found))
     sketches: list[Sketch] = []
+    first_file: dict[tuple[str, int], Path] = {}
     for category, file in _one_copy_each(list(found)):
         stem = _stem(file).removesuffix("_raw")
         if _QUICKDRAW in datasets:
-            sketches += islice(quickdraw_sketches(file, stem, category), per_category)
+            own = quickdraw_sketches(file, stem, category)
         else:
             parts = [tidied(category, name) if tidy else name for name in part_names(category, file, folder)]
-            sketches += islice(spg_sketches(file, stem, category, parts), per_category)
+            own = spg_sketches(file, stem, category, parts)
+        for sketch in islice(own, per_category):
+            points = hash(tuple(stroke.tobytes() for stroke in sketch.strokes))
+            if first_file.setdefault((category, points), file) == file:  # a split may lie beside its whole
+                sketches.append(sketch)
     return sketches
 
 
@@ -92,20 +102,28 @@ def _dataset_of(file: Path) -> str | None:
     return None
 
 
+def _warn_of_unread(files: list[Path]) -> None:
+    beside = {entry for folder in {file.parent for file in files} for entry in folder.iterdir()}
+    for file in sorted(beside.difference(files)):
+        if file.is_file() and _ENDING.search(file.name) and not file.name.startswith("."):
+            warnings.warn(f"{file} does not start as a file of sketches does, and is left out.", stacklevel=3)
+
+
 def _stem(file: Path) -> str:
     return standard(file.name.partition(".")[0])
 
 
 def _one_copy_each(files: list[Path]) -> list[tuple[str, Path]]:
-    """Each category with its files. Of several folders that hold it, the one with the most sketch data is read."""
-    sizes: dict[Path, int] = {}
+    """Each category with its files. Of several folders or editions that hold it, that with the most data is read."""
+    copies = {file: (file.parent, *_EDITION.findall(_stem(file))) for file in files}
+    sizes: Counter[object] = Counter()
     for file in files:
-        sizes[file.parent] = sizes.get(file.parent, 0) + file.stat().st_size
-    home: dict[str, Path] = {}
+        sizes[copies[file]] += file.stat().st_size
+    home: dict[str, object] = {}
     chosen: dict[tuple[str, str], Path] = {}
-    for file in sorted(files, key=lambda file: (-sizes[file.parent], file)):
+    for file in sorted(files, key=lambda file: (-sizes[copies[file]], file)):
         category = _AROUND_CATEGORY.sub("", _stem(file))
-        if home.setdefault(category, file.parent) == file.parent:
+        if home.setdefault(category, copies[file]) == copies[file]:
             chosen.setdefault((category, _stem(file).removesuffix("_raw")), file)  # once, if also there gzipped
     return [(category, file) for (category, _), file in sorted(chosen.items())]
 

@@ -137,6 +137,8 @@ def _of_sketches(sketches: Sequence[Sketch], kind: str, limit: int | None, seed:
     for sketch in _sample(list(by_category.values()), limit, seed):
         name, owner = _slug(sketch.id), sketch.name if kind == "parts" else None
         targets = tuple(_target(name, part, owner, partial(part_mask, sketch, part)) for part in sketch.parts)
+        if owner:  # spelt as in the order study
+            targets = tuple(replace(target, category=sketch.category) for target in targets)
         may_hold = frozenset((*known[sketch.category], owner) if owner else sketch.parts)
         image, labels = drawn_sketch(sketch), _digest(sketch.labels)
         pictures.append(LabelledPicture(name, image, (SIZE, SIZE), kind, targets, owner, may_hold, labels))

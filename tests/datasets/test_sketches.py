@@ -65,6 +65,21 @@ def test_copies_are_read_once_and_splits_are_joined(tmp_path):
     assert cups == [*(f"cup-{index}" for index in range(7)), "cup_test-0"]
 
 
+def test_a_split_or_an_edition_beside_the_whole_adds_nothing(tmp_path):
+    folder = write_spg(tmp_path)
+    expected, lines = contents(read_sketches(folder)), (folder / "cup.ndjson").read_bytes().splitlines()
+    write(folder / "cup_train.ndjson", b"\n".join(lines[:4]))
+    write(folder / "cup256.ndjson", {"drawing": DRAWING})
+    assert contents(read_sketches(folder)) == expected
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1", b"<html>Not found</html>"])
+def test_a_failed_download_among_the_sketches_is_named(tmp_path, content):
+    write(write_spg(tmp_path) / "pig.ndjson", content)
+    with pytest.warns(UserWarning, match="pig.ndjson"):
+        assert read_sketches(tmp_path)
+
+
 def test_quick_draws_times_are_not_labels(tmp_path):
     write(tmp_path / "coffee cup.ndjson", {"word": "coffee cup", "drawing": DRAWING})
     assert contents(read_sketches(tmp_path)) == [("coffee_cup", POINTS, ("coffee cup",) * 2)]

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 import jaxprobe as jp
 from jaxprobe.families.registry import records
 from jaxprobe.runs.folder import RunFolder
-from jaxprobe.studies.sketch import attention, head_sets
+from jaxprobe.studies.sketch import attention, evidence, head_sets
 from jaxprobe.sweeps import clean
 from jaxprobe.sweeps.statistics import summarise
 from tests.support.checkpoints import SHARED, needs_shared
@@ -82,6 +82,14 @@ def test_a_head_that_ignores_the_question_is_called_out(planted):
     assert all("does not beat" in note and "the other query" in note for note in run.notes[1:5])
 
 
+@pytest.mark.parametrize(("wins", "verdict"), [(5, False), (8, True)])
+def test_a_few_wins_among_ties_beat_nothing(wins, verdict):
+    """The sign test gives 2 / 2**wins."""
+    statistics = evidence.clustered((np.arange(30) < wins) * 1.0, np.arange(30), 0, tested=True)
+    result = xr.Dataset(evidence.with_interval("gain", (), statistics, ""))
+    assert result.gain_low > 0 and evidence.is_beyond_zero(result, "gain") == verdict
+
+
 def test_no_picture_is_scored_with_heads_chosen_on_it(tiled, coco, monkeypatch):
     plant(monkeypatch, heads=lambda number: [number])  # each picture has a head of its own
     pictures, choices = jp.sketch.read_targets(coco)[:5], {"query_token": "phrase", "top": 1, "draws": 1}
@@ -105,6 +113,10 @@ def test_baselines_are_scored_by_the_same_code(planted, coco, tmp_path):
     assert (right["pointing"], right["macc"]) == (1, {"0.1": 1, "0.3": 1, "0.5": 1})
     assert (wrong["pointing"], wrong["advantage"]["pointing"]) == (0, 1) and wrong["advantage"]["p"]["pointing"] < 0.01
     assert found["presence"]["auroc"]["heads"] == 1 and list(found["ladder"]) == ["original", "greyscale"]
+    for part in (found["ladder"]["original"], found["by_count"]["2"]):
+        for name, control in found["controls"].items():
+            assert part["controls"][name]["macc"] == pytest.approx(control["macc"])
+    assert found["out"] == str(tmp_path / "run") and "rung greyscale: Pointing" in found["notes"][-1]
     assert "Pointing (1.00) beats" in (tmp_path / "run" / "report.html").read_text()
     assert jp.sketch.rescore(tmp_path / "run", preset="kang").heads == "2.3"  # it finds the first run's attention
 
@@ -153,6 +165,7 @@ def test_band_statistics_agree_with_scipy(planted, tmp_path):
     found = jaxprobe("sketch", "band", *folders, tmp_path / "order", band="none", out=tmp_path / "band", json=True).json
     assert list(found["depth"].values()) == pytest.approx([0.35, 0.45, 0.7, 0.85])
     assert found["spread_within"]["B"] == pytest.approx(scipy.stats.tstd([0.7, 0.85]))
+    assert found["heads"]["0"] == ["3.0", "4.1"] and found["prior"]["0"] is None
     assert found["gap_between"] == pytest.approx(0.375)
     tops = [set(np.argsort(-own.ravel())[:10]) for own in frequencies]
     assert found["overlap"] == {"0 and 1": len(tops[0] & tops[1]), "2 and 3": len(tops[2] & tops[3])}
@@ -163,6 +176,15 @@ def test_band_statistics_agree_with_scipy(planted, tmp_path):
     for name, test in (("pearson", scipy.stats.pearsonr), ("spearman", scipy.stats.spearmanr)):
         ours = found[name]["order (reply) and 3"], found[f"{name}_p"]["order (reply) and 3"]
         assert ours == pytest.approx(tuple(test(*points)))
+
+
+def test_of_two_runs_on_the_same_pictures_the_one_that_grounds_counts(planted, tmp_path):
+    run = jp.open_run(planted)
+    idle = run.assign(heads=("rank", ["1.0"]), advantage_low=run.advantage_low * 0)
+    other = copy_of(idle, tmp_path / "idle", examples=run.manifest["identity"]["examples"][1:])
+    for folders in ([other, planted], [planted, other]):
+        found = jp.sketch.band(folders, prior="none")
+        assert (found.lineage_runs.item(), found.lineage_depth.item()) == (1, pytest.approx(2 / 3))
 
 
 def test_the_band_as_a_prior_keeps_out_a_distractor(planted, tmp_path):
@@ -221,6 +243,9 @@ def test_the_commands_share_a_prefix_resume_and_hand_on_their_heads(vlm, model, 
     own = jp.sketch.locate(*vlm, picture.image, f"the {name}", heads="run")
     heads = np.transpose(head_sets.parse_heads(found["heads"]))
     np.testing.assert_allclose(own.grid, jp.sketch.locate(*vlm, picture.image, name, heads=heads.T.tolist()).grid)
+    with pytest.warns(UserWarning, match="'to the left of the cat' have no effect"):
+        placed = jp.sketch.locate(*vlm, picture.image, f"{name} to the left of the cat", heads=found["heads"])
+    np.testing.assert_allclose(placed.grid, own.grid, atol=1e-6)
     assert (one["heads"], tuple(one["point"]), tuple(one["box"])) == (found["heads"], own.point, own.box)
     assert np.array_equal(Image.open(one["mask"]), own.mask) and np.array_equal(np.load(one["heatmap"]), own.heatmap)
     assert jp.HeadSet.load("heads.safetensors", vlm[0]).heads == head_sets.parse_heads(found["heads"])

@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw
 from jaxprobe.reports.colours import Scale
 from jaxprobe.reports.quantities import printable, shorten
 from jaxprobe.reports.studies import Picture, StudyPage
+from jaxprobe.studies.sketch.baselines import CONTROLS, HEADS
 from jaxprobe.studies.sketch.heatmaps import Grounding
 
 _COLOURS = ("#1f5fbf", "#d9730d", "#6b7280", "#2f9e44", "#9c36b5")
@@ -22,7 +23,7 @@ _INTERVALS = "Bars are 95% intervals."
 _DRAWN = (
     *("score", "advantage", "advantage_p", "by_category", "by_count", "category_questions", "count_questions"),
     *("auroc", "presence", "presence_random_heads", "presence_name", "presence_picture", "present"),
-    *("ladder", "ladder_other_query", "ladder_change", "ladder_change_p", "ladder_entropy", "ladder_peak_layer"),
+    *("ladder", "ladder_controls", "ladder_change", "ladder_change_p", "ladder_entropy", "ladder_peak_layer"),
     *("per_example", "picture", "cropped", "fold"),
     *("margin_change", "margin_change_p", "accuracy_change", "accuracy_change_p"),
     *("selections", "without_prior", "with_prior", "prior_gain", "prior_gain_p", "lcs", "macc"),
@@ -85,7 +86,7 @@ def _dots(
                 data.get(name + part, data[name]).sel(cell).values.reshape(len(rows), -1)[:, panel]
                 for part in ("", "_low", "_high")
             )
-            places, colour = np.arange(len(rows)) + 0.28 * (index - (len(series) - 1) / 2), _COLOURS[index]
+            places, colour = np.arange(len(rows)) + 0.18 * (index - (len(series) - 1) / 2), _COLOURS[index]
             axes.hlines(places, low, high, colors=colour)
             axes.plot(mean, places, "o", color=colour, markersize=4.5, label=legend)
             if len(series) == 1:
@@ -101,9 +102,8 @@ def _dots(
         if line != 0:
             axes.set_xlim(-0.08, 1.08)
 
-    return _picture(
-        title, hint, len(panels), 1 + len(rows) * (0.36 if len(rows) < 12 else 0.24) + 0.3 * (len(series) > 1), draw
-    )
+    row_height = 0.45 if len(series) > 1 else 0.36 if len(rows) < 12 else 0.24
+    return _picture(title, hint, len(panels), 1 + len(rows) * row_height + 0.3 * (len(series) > 1), draw)
 
 
 def _table(title: str, hint: str, data: xr.Dataset, names: tuple[str, ...]) -> Picture:
@@ -133,18 +133,18 @@ def _table(title: str, hint: str, data: xr.Dataset, names: tuple[str, ...]) -> P
 
 def _grounding(data: xr.Dataset) -> Iterator[Picture]:
     yield _dots("Scores and controls", f"{_INTERVALS} Pictures are the clusters.", data, {"": ("score", {})})
-    hint = "Paired by question. The heads beat a rival where the whole bar lies above zero."
+    hint = "Paired by question. The heads beat a rival where the whole bar lies above zero and p is at most 0.05."
     yield _dots("The heads less each rival", hint, data, {"": ("advantage", {})}, line=0)
     for dim, title in (("count", "By number of parts or objects"), ("category", "By category")):
         sizes = zip(data[dim].values, data[f"{dim}_questions"].values, strict=True)
         counted = data.assign_coords({dim: [f"{shorten(str(label), 30)} ({size})" for label, size in sizes]})
-        series = {_label(method): (f"by_{dim}", {"source": method}) for method in ("heads", "other_query")}
+        series = {_label(method): (f"by_{dim}", {"source": method}) for method in (HEADS, *CONTROLS)}
         yield _dots(title, "In brackets, the number of questions. An interval needs 10 pictures.", counted, series)
     if "auroc" in data:
         hint = f"Chance is 0.5. 'Same name' compares each name only with itself. {_INTERVALS}"
         yield _dots("AUROC of the presence score", hint, data, {"": ("auroc", {})}, line=0.5)
     if "ladder" in data:
-        series = {"heads": ("ladder", {}), "other query": ("ladder_other_query", {})}
+        series = {HEADS: ("ladder", {})} | {_label(own): ("ladder_controls", {"control": own}) for own in CONTROLS}
         yield _dots("The ladder", f"Heads are chosen anew on each rung. {_INTERVALS}", data, series)
         yield _dots("Each rung less the original", "Paired by question.", data, {"": ("ladder_change", {})}, line=0)
         yield _table("Peak layer and entropy on each rung", "", data, ("ladder_peak_layer", "ladder_entropy"))

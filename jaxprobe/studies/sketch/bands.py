@@ -17,8 +17,8 @@ from jaxtyping import Float
 from jaxprobe.core.errors import InputError
 from jaxprobe.runs.folder import RunFolder, open_run
 from jaxprobe.studies.sketch.attention import Attention, open_grounding
-from jaxprobe.studies.sketch.baselines import HEADS
-from jaxprobe.studies.sketch.evidence import clustered, with_interval
+from jaxprobe.studies.sketch.baselines import CONTROLS, HEADS
+from jaxprobe.studies.sketch.evidence import clustered, is_beyond_zero, with_interval
 from jaxprobe.studies.sketch.recipe import PAPER_BANDS, Recipe, as_band
 from jaxprobe.studies.sketch.scoring import MEASURES, score
 from jaxprobe.studies.sketch.selection import SHORTLIST, Band, eligible_layers, most_frequent
@@ -67,7 +67,9 @@ def band(
         merged = xr.merge(parts, combine_attrs="override", compat="no_conflicts", join="exact")
         notes = [note for part in parts for note in part.attrs.get("notes", [])]
         if left_out := [name for name in grounds if name not in free]:
-            notes.append(f"Left out of the lineages, as chosen in a band or on another's pass: {', '.join(left_out)}.")
+            notes.append(
+                f"Left out of the lineages, as chosen in a band or on another's pictures: {', '.join(left_out)}."
+            )
         return merged.assign_attrs(notes=notes)
 
     if out is None:
@@ -104,22 +106,25 @@ def _lineage(run: xr.Dataset) -> str:
     return run.attrs["lineage"] or run.attrs["model"]
 
 
+def _pictures(run: xr.Dataset) -> set[str]:
+    return {example["image"] for example in run.attrs["manifest"]["identity"]["examples"]}
+
+
 def _are_comparable(first: xr.Dataset, second: xr.Dataset) -> bool:
     """The same query token, on pictures of which none is in both."""
-    seen = [{example["image"] for example in run.attrs["manifest"]["identity"]["examples"]} for run in (first, second)]
-    return first.attrs["query_token"] == second.attrs["query_token"] and seen[0].isdisjoint(seen[1])
+    return first.attrs["query_token"] == second.attrs["query_token"] and _pictures(first).isdisjoint(_pictures(second))
 
 
 def _independent(runs: Runs) -> Runs:
-    """The runs that are evidence of a band: not confined to one, and the first on their pictures and query token."""
+    """The runs that are evidence of a band: not confined to one, and one for each model, token and set of pictures."""
     first: dict[str, str] = {}
-    for name, run in runs.items():
+    for name, run in sorted(runs.items(), key=lambda pair: (not _beats_controls(pair[1]), pair[0])):
         if run.attrs["recipe"]["band"] is None:
-            seen = run.attrs["weights"], run.attrs["query_token"], run.attrs["manifest"]["identity"]["examples"]
+            seen = run.attrs["weights"], run.attrs["query_token"], sorted(_pictures(run))
             first.setdefault(_digest(seen), name)
     if not first:
         raise InputError("Every run chose its heads within a band. Give one that was made without --band.")
-    return {name: runs[name] for name in first.values()}
+    return {name: run for name, run in runs.items() if name in first.values()}
 
 
 def _table(dim: str, rows: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
@@ -130,8 +135,8 @@ def _table(dim: str, rows: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
 
 def _beats_controls(run: xr.Dataset) -> bool:
     """A control that was compared on too few pictures for an interval is not beaten."""
-    pointing = run[["advantage", "advantage_low"]].sel(measure="pointing").isel(rival=slice(3))
-    return bool(((pointing.advantage_low > 0) | pointing.advantage.isnull()).all())
+    pointing = run.sel(measure="pointing", rival=list(CONTROLS))
+    return bool((is_beyond_zero(pointing, "advantage") | pointing.advantage.isnull()).all())
 
 
 def _runs(runs: Runs) -> xr.Dataset:
@@ -255,7 +260,6 @@ def _coupling(grounds: Runs, orders: Runs) -> xr.Dataset:
             if run.attrs["data"] != "parts" or run.attrs["weights"] != order.manifest["identity"].get("weights"):
                 continue
             lcs = order.by_category.sel(readout=readout, condition="real", metric="lcs", drop=True)
-            lcs = lcs.assign_coords(category=[category.replace("_", " ") for category in lcs.category.values])
             macc = run.by_category.sel(source=HEADS, measure=MEASURES[1], drop=True)
             both = xr.Dataset(dict(zip(("lcs", "macc"), xr.align(lcs.dropna("category"), macc), strict=True)))
             if both.sizes["category"] >= _LEAST_CATEGORIES:

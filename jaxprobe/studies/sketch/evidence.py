@@ -14,7 +14,7 @@ from jaxprobe.studies.sketch.baselines import CONTROLS, HEADS, Baselines
 from jaxprobe.studies.sketch.presence import summarise_presence
 from jaxprobe.studies.sketch.recipe import Recipe
 from jaxprobe.studies.sketch.scoring import MEASURES, Scored, score
-from jaxprobe.sweeps.statistics import summarise
+from jaxprobe.sweeps.statistics import ALPHA, summarise
 from jaxprobe.sweeps.summaries import caveats
 
 _IN_WORDS = {"random_heads": "random heads", "centre": "the centre", "other_query": "the other query"}
@@ -71,6 +71,12 @@ def with_interval(
     return {name: (dims, mean, {"long_name": caption})} | {
         f"{name}_{key}": (dims, own) for key, own in companions.items()
     }
+
+
+def is_beyond_zero(result: xr.Dataset, name: str, sign: int = 1) -> xr.DataArray:
+    """By both the interval and the test: a few wins and no loss lift the interval, and are still no evidence."""
+    nearest = result[f"{name}_low"] if sign > 0 else -result[f"{name}_high"]
+    return (nearest > 0) & (result[f"{name}_p"] <= ALPHA)
 
 
 def head_names(flat: Sequence[int] | np.ndarray, heads_a_layer: int) -> list[str]:
@@ -139,13 +145,12 @@ def _scores(targets: xr.Dataset, seed: int) -> xr.Dataset:
 
 
 def _verdicts(result: xr.Dataset) -> list[str]:
-    """A score beats a control where the interval of their paired difference lies above zero."""
     notes = []
     for measure in MEASURES:
         own, name = result.sel(measure=measure), measure.replace("macc", "mAcc").replace("pointing", "Pointing")
         start = f"{name} ({float(own.score.sel(source=HEADS)):.2f})"
         compared = [control for control in CONTROLS if own.advantage.sel(rival=control).notnull()]
-        unbeaten = [control for control in compared if not own.advantage_low.sel(rival=control) > 0]
+        unbeaten = [control for control in compared if not is_beyond_zero(own, "advantage").sel(rival=control)]
         listed = [f"{_IN_WORDS[each]} ({float(own.score.sel(source=each)):.2f})" for each in unbeaten or compared]
         if not unbeaten:
             notes.append(f"{start} beats its controls: {', '.join(listed)}.")
@@ -160,14 +165,16 @@ def _ladder(rungs: dict[str, Scored], seed: int) -> xr.Dataset:
     values = np.stack([each.targets.per_example.values[:, : 1 + len(CONTROLS)] for each in rungs.values()], 1)
     entropy = np.stack([each.targets.entropy_per_example.values for each in rungs.values()], 1)
     heads, cells = values[:, :, 0], ("rung", "measure")
-    other_query = clustered(values[:, :, 1 + CONTROLS.index("other_query")], pictures, seed)
-    return xr.Dataset(
+    controls, by_control = values[:, :, 1:], ("rung", "control", "measure")
+    result = xr.Dataset(
         with_interval("ladder", cells, clustered(heads, pictures, seed), "Score on each rung", _SHARE)
-        | with_interval("ladder_other_query", cells, other_query, "The other query on each rung", _SHARE)
+        | with_interval("ladder_controls", by_control, clustered(controls, pictures, seed), "Their controls", _SHARE)
         | with_interval(
             "ladder_change", cells, clustered(heads - heads[:, :1], pictures, seed, True), "Less the original's"
         )
         | with_interval("ladder_entropy", ("rung",), clustered(entropy, pictures, seed), "Entropy", (0, np.inf))
         | {"ladder_peak_layer": ("rung", [_peak_layer(each) for each in rungs.values()])},
-        {"rung": list(rungs)},
+        {"rung": list(rungs), "control": list(CONTROLS)},
     )
+    notes = [f"On the rung {rung}: {_verdicts(_scores(rungs[rung].targets, seed))[0]}" for rung in list(rungs)[1:]]
+    return result.assign_attrs(notes=notes)

@@ -19,7 +19,7 @@ from jaxprobe.sweeps.saved import HeadSet, as_cells, head_list, head_names, pars
 QUERY_TOKENS = ("last", "phrase")
 _SAVED_NAME = "grounding from the {} token"
 
-HeadSource = str | os.PathLike[str] | HeadSet | Sequence[tuple[int, int]] | None
+HeadSource = str | os.PathLike[str] | HeadSet | Sequence[tuple[int, int] | str] | None
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,12 @@ def read_heads(source: HeadSource) -> GroundingHeads:
         return GroundingHeads(tuple(source.heads), _token_of(source.name), source.model.name, source.model.fingerprint)
     if not isinstance(source, str | os.PathLike):
         try:
-            return GroundingHeads(tuple((int(layer), int(head)) for layer, head in source or ()))
+            pairs = (each.split(".") if isinstance(each, str) else each for each in (() if source is None else source))
+            return GroundingHeads(tuple((int(layer), int(head)) for layer, head in pairs))
         except (TypeError, ValueError):
-            raise InputError(f"Heads are a list of (layer, head) pairs, not {source!r}.") from None
+            raise InputError(
+                f"Heads are a list of (layer, head) pairs or of names such as '20.10', not {source!r}."
+            ) from None
     text = os.fspath(source)
     if listed := head_list(text):
         return GroundingHeads(listed)

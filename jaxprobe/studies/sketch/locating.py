@@ -1,6 +1,7 @@
 """`jaxprobe ground`: where one thing is in one picture."""
 
 import re
+import warnings
 
 import numpy as np
 
@@ -15,6 +16,11 @@ from jaxprobe.studies.sketch.recipe import check_query_token
 from jaxprobe.sweeps.clean import PrefixCache
 
 _DETERMINER = re.compile(r"(the|an?|this|that|these|those|my|your|his|her|its|our|their)\s", re.IGNORECASE)
+_QUALIFIER = re.compile(
+    r" (?:(?:in front|on top|left|right|inside|outside) of|next to|of|to|on|in|at|by|with|near|behind|under|over|above"
+    rf"|below|beside|between|inside) {_DETERMINER.pattern}",
+    re.IGNORECASE,
+)
 
 
 def locate(
@@ -42,7 +48,13 @@ def locate(
     token = check_query_token(query_token or found.query_token)
     phrase = phrase_of(query)
     prompt = processor(f"{phrase}?", image)
-    part = re.split(r" of (?:the|an?|this|that) ", phrase, maxsplit=1)[0]  # as when heads are chosen, not its owner
+    part = _QUALIFIER.split(phrase, maxsplit=1)[0]  # as when heads are chosen: the thing, not its owner or neighbour
+    if token == "phrase" and part != phrase:
+        warnings.warn(
+            f"Attention is read at {part.split()[-1]!r}, so the words {phrase[len(part) + 1 :]!r} have no effect. "
+            "Put what tells the thing apart before its name, as in 'the left cup'.",
+            stacklevel=2,
+        )
     rows = query_rows(model, params, prompt, part, cache)[QUERY_TOKENS.index(token)]
     return from_rows(prompt, rows[*np.transpose(found.heads)], preset)
 

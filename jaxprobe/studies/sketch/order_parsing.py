@@ -41,6 +41,9 @@ def parse_order(reply: str, parts: Sequence[str], category: str = "") -> tuple[s
         return _mentions(_words(text), names, _words(category))
 
     vocabulary = _JOINING.union(*names.values())
+    unechoed = _echo(parts).sub(lambda echo: echo[0] if echo["order"] else " ", text)
+    if unechoed != text and len(named(unechoed)) == len(parts):
+        text = unechoed
     listings = [
         _Listing(True, *own.span(), named(own[0])) for own in _CLAUSE.finditer(text) if _only(own[0], vocabulary)
     ]
@@ -55,6 +58,13 @@ def parse_order(reply: str, parts: Sequence[str], category: str = "") -> tuple[s
         if _ANNOUNCES_PARTS.search(lead) and not _ANNOUNCES_ORDER.search(lead) and len(named(rest)) == len(parts):
             complete, text = [listing for listing in complete if listing.start >= first.end], rest
     return max(complete).order if complete else named(text)
+
+
+def _echo(parts: Sequence[str]) -> re.Pattern[str]:
+    """The question's list straight after a word that announces it, and any mention of an order just before that."""
+    listed = r"[ ,;]+(?:and )?".join(map(re.escape, parts))
+    lead = r"(?P<order>\b(?:order|draw)[^\n.:(,]{0,40}?)?"
+    return re.compile(rf"{lead}{_ANNOUNCES_PARTS.pattern}[ :,]+{listed}\b", re.IGNORECASE)
 
 
 def _words(text: str) -> list[str]:

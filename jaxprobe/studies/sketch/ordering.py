@@ -39,6 +39,7 @@ def order(
     *,
     readouts: Sequence[str] = READOUTS,
     max_new_tokens: int = LOCAL_TOKENS,
+    progress: bool | None = None,
     **choices: Any,
 ) -> xr.Dataset:
     """Ask for the drawing order of shuffled parts, and score it against the human consensus.
@@ -48,7 +49,9 @@ def order(
     """
     settings, planned = local_settings(readouts, max_new_tokens), design(data, **choices)
     examples, _ = planned.questions()
-    with Study(model, params, processor, examples, out, name=COMMAND, settings=settings, seed=planned.seed) as study:
+    with Study(
+        model, params, processor, examples, out, name=COMMAND, settings=settings, seed=planned.seed, progress=progress
+    ) as study:
         return study.finish(ask_local(study, planned, **settings))
 
 
@@ -59,10 +62,11 @@ def order_hosted(
     *,
     runs: int = RUNS,
     max_new_tokens: int = HOSTED_TOKENS,
+    progress: bool | None = None,
     **choices: Any,
 ) -> xr.Dataset:
     """`order` on a hosted model. Each trial is asked `runs` times, and its scores are averaged."""
-    return ask_hosted(model, design(data, **choices), out, runs, max_new_tokens)
+    return ask_hosted(model, design(data, **choices), out, runs, max_new_tokens, progress)
 
 
 def local_settings(readouts: Sequence[str], max_new_tokens: int) -> dict[str, Any]:

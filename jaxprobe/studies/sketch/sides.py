@@ -20,7 +20,7 @@ from jaxprobe.prompts.processor import Processor
 from jaxprobe.prompts.selectors import parse_selector, select
 from jaxprobe.runs.views import View
 from jaxprobe.studies.sketch.attention import SHOWN, check_size
-from jaxprobe.studies.sketch.evidence import clustered, with_interval
+from jaxprobe.studies.sketch.evidence import clustered, is_beyond_zero, with_interval
 from jaxprobe.studies.sketch.grounding import PathLike, Pictures, as_pictures
 from jaxprobe.studies.sketch.head_sets import HeadSource, find_heads, read_heads, shipped_names
 from jaxprobe.sweeps.cases import Case
@@ -53,7 +53,7 @@ class AblatePlan:
     ) -> None:
         parse_selector(at)
         self.scales, self._at, self._draws, self._source = sorted(set(map(float, scales))), at, draws, heads
-        if not self.scales or not np.isfinite(self.scales).all() or draws < 1 or (limit or 1) < 1:
+        if not self.scales or not np.isfinite(self.scales).all() or draws < 1 or (limit is not None and limit < 1):
             raise InputError("Give finite scales, such as 0,2,4, and draws and a limit of 1 or more.")
         self.examples = side_questions(as_pictures(data), limit, seed)
         named = None if heads is None else read_heads(heads).names
@@ -241,7 +241,6 @@ def _verdict(result: xr.Dataset) -> str:
         f"{chosen:+.3f}, against {random:+.3f} for random heads and {same_layer:+.3f} for others in their layers."
     )
     own = result.sel(set="chosen")
-    lows, highs = [own.margin_change_low, *result.advantage_low], [own.margin_change_high, *result.advantage_high]
-    if all(low > 0 for low in lows) or all(high < 0 for high in highs):
+    if any(all(is_beyond_zero(own, name, sign).all() for name in ("margin_change", "advantage")) for sign in (1, -1)):
         return f"{start} That goes beyond both controls."
     return f"{start} That is not shown to go beyond both controls."
