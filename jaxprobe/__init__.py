@@ -4,6 +4,8 @@ import os
 
 from jaxprobe.core.lazy import lazy_names
 
+__version__ = "0.1.0"
+
 _MODULES = {
     "core.errors": ("InputError",),
     "core.edits": ("affine", "block", "mask_heads", "project_out", "replace", "steer"),

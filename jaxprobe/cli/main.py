@@ -6,8 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
+from jaxprobe import __version__
 from jaxprobe.cli import grounding, overlays, parity, printing, relations, sketch, sweep
 from jaxprobe.cli.hosts import one_voice
 from jaxprobe.cli.options import (
@@ -34,6 +35,21 @@ app.add_typer(sketch.app, name="sketch")
 app.add_typer(grounding.app)
 app.add_typer(relations.app, name="relations")
 app.add_typer(overlays.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

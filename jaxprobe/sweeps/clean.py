@@ -15,6 +15,7 @@ from jaxprobe.core.buckets import coarse_bucket, length_bucket
 from jaxprobe.core.captures import Capture, Probe
 from jaxprobe.core.config import DecoderConfig
 from jaxprobe.core.edits import Edit, Edits
+from jaxprobe.core.errors import InputError
 from jaxprobe.core.inputs import Inputs, Tokens
 from jaxprobe.core.mesh import MODEL, MeshShape, constrain, whole
 from jaxprobe.core.outputs import Outputs
@@ -40,6 +41,8 @@ class PrefixCache:
     """
 
     def __init__(self, size: int = 4) -> None:
+        if size < 1:
+            raise InputError(f"A cache's size is {size}. Give room for 1 picture or more.")
         self._size = size
         self._features: OrderedDict[Hashable, Any] = OrderedDict()
         self._prefixes: OrderedDict[Hashable, Any] = OrderedDict()

@@ -25,6 +25,7 @@ METHODS = ("exact", "gradient", "integrated", "screened")
 STEPS = 4
 SCREENED_SHARE = 1 / 6
 _DOUBT = 0.4  # an estimate's typical error, as a share of the mean estimate's size
+_FAINT, _NUDGE = 1e-3, 0.05
 
 # From a replacement in all layers, each token's share of its effect, `[swept layer, head, token]`.
 Estimate = Callable[[Edit], Float[np.ndarray, "layer head token"]]
@@ -80,6 +81,8 @@ def sweep_by(
             baselines.append(slopes.unedited)
             return shares
         baseline, slope = slopes(blend, "scale", neutral=True)
+        if np.abs(slope).max() < _FAINT:
+            _check_not_flat(slopes, blend, slope)
         baselines.append(baseline)
         return slope[list(over["layer"]), ..., 0]
 
@@ -124,6 +127,16 @@ def screen(
     promise = np.logaddexp(*tails) - np.log(depths)
     promise[leaders] = np.inf
     return np.argsort(-promise, kind="stable")[:count]
+
+
+def _check_not_flat(slopes: Slopes, blend: Edit, slope: Float[np.ndarray, "layer head token 1"]) -> None:
+    """A distance from the baseline has only rounding for a slope there, and a real one a little way off."""
+    nearby = slopes(blend.replace(scale=np.full_like(slope, _NUDGE)), "scale")[1]
+    if np.abs(slope).max() < _FAINT * np.abs(nearby).max():
+        raise InputError(
+            f"The {slopes.metric.name} has no slope at the unedited pass, like any distance from it. "
+            "Use the method exact or integrated."
+        )
 
 
 def _integrated(

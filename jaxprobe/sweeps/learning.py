@@ -44,7 +44,8 @@ def learn_head_mask(
 ) -> xr.DataArray:
     """A mask `[layer, head]` with `keep` ones, chosen so that zeroing the other heads moves `metric` least.
 
-    Each head has a soft gate. Their sum shrinks from all heads to `keep`, and then they harden.
+    Each head has a soft gate. Their sum shrinks from all heads to `keep`, and then they harden. The coordinate
+    `score` is highest for the heads that are needed most.
     """
     shape = model.config.layers, model.config.heads
     heads = shape[0] * shape[1]
@@ -68,7 +69,8 @@ def learn_head_mask(
         raise InputError("No head moves this metric at these tokens, so there is nothing to learn.")
     ranks = np.argsort(np.argsort(-np.asarray(scores), None, kind="stable")).reshape(shape)
     labels = {"layer": range(shape[0]), "head": range(shape[1])}
-    return xr.DataArray((ranks < keep).astype(np.float32), labels, tuple(labels), "mask")
+    mask = xr.DataArray((ranks < keep).astype(np.float32), labels, tuple(labels), "mask")
+    return mask.assign_coords(score=(mask.dims, np.asarray(scores)))
 
 
 def learn_direction(

@@ -50,6 +50,7 @@ class HeadSet:
 
     def __post_init__(self) -> None:
         parse_selector(self.at)
+        _check_scale(self.scale)
         object.__setattr__(self, "heads", tuple(map(tuple, as_cells(self.model.config, self.heads).tolist())))
 
     @classmethod
@@ -105,6 +106,9 @@ class Direction:
             if self.mode != "add":
                 raise InputError("Projecting out has no sign. Leave out `against`, and name all its tokens in `at`.")
         check_steering(self.site, self.mode)
+        _check_scale(self.scale)
+        if np.ndim(self.layer) or np.asarray(self.layer).dtype.kind not in "iu":
+            raise InputError(f"A direction belongs to one layer, given as a whole number, not {self.layer!r}.")
         check_range(np.array(self.layer), self.model.config.layers, "layer")
         object.__setattr__(self, "vector", np.array(self.vector, np.float32))
         if self.vector.shape != (self.model.config.width,) or not np.isfinite(self.vector).all():
@@ -198,6 +202,11 @@ def check_destination(path: File | None, kind: str) -> None:
         if "jaxprobe" in (file.metadata() or {}) and set(file.keys()) == {kind}:
             return
     raise InputError(f"{path} exists and is not a file of {kind} saved by jaxprobe. Choose another file.")
+
+
+def _check_scale(scale: float) -> None:
+    if np.ndim(scale) or not np.isfinite(scale):
+        raise InputError(f"`scale` is {scale!r}. Give one finite number.")
 
 
 def _shape(model: Model) -> dict[str, int]:

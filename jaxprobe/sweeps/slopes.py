@@ -71,7 +71,8 @@ class Slopes:
         arrays = params, encoded.inputs, past, self._fixed, edit, self._probes, self.metric.args
         value, slope = jax.device_get(_differentiate(*static, *arrays, None if neutral else self.baseline))
         if not (np.isfinite(value) and np.isfinite(slope).all()):
-            raise InputError(f"The {self.metric.name} or its gradient is not finite. Check the metric and the edits.")
+            hint = " A distance from the unedited pass needs the method exact or integrated." * neutral
+            raise InputError(f"The {self.metric.name} or its gradient is not finite. Check it and the edits.{hint}")
         return float(value), slope
 
 

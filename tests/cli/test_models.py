@@ -1,3 +1,4 @@
+from importlib import metadata
 from pathlib import Path
 
 from jaxprobe.cli.catalogue import page
@@ -13,6 +14,10 @@ def test_the_list_has_its_keys_and_claims_real_weights_only_for_those_that_are_r
     assert len({record["name"].lower() for record in records}) == len(records)
     real = {record["name"] for record in records if record["verified"] == REAL_WEIGHTS}
     assert real == {"SmolVLM-256M-Instruct", "SmolVLM-500M-Instruct", "SmolLM2-135M-Instruct"}
+
+
+def test_the_version_is_the_installed_one():
+    assert jaxprobe("--version").out.strip() == metadata.version("jaxprobe")
 
 
 def test_the_page_of_checkpoints_is_up_to_date():

@@ -103,6 +103,8 @@ def test_screening_doubts_shares_that_cancel():
         ({"steps": 2}, "goes with the method integrated"),
         ({"method": "screened", "candidates": 0}, "1 or more"),
         ({"method": "gradient", "metric": jp.kl}, "no slope"),
+        ({"method": "screened", "metric": lambda before, after: jp.kl(before, after)}, "no slope"),
+        ({"method": "gradient", "metric": lambda *both: (jp.margin(both[0]) - jp.margin(both[1])) ** 2}, "no slope"),
         ({"method": "integrated", "metric": jp.flip}, "no gradient"),
         ({"method": "gradient", "metric": jp.PerPrompt(lambda _: jp.flip)}, "no gradient"),
         ({"method": "gradient", "metric": lambda _, edited: edited.logprobs}, "one number"),
@@ -111,6 +113,11 @@ def test_screening_doubts_shares_that_cancel():
 def test_refusals(vlm, prompt, options, message):
     with pytest.raises(jp.InputError, match=message):
         jp.sweep_heads(*vlm[:2], prompt, **options)
+
+
+def test_a_faint_slope_is_not_taken_for_none(vlm, prompt):
+    faint = jp.sweep_heads(*vlm[:2], prompt, lambda _, edited: 1e-8 * jp.margin(edited), method="gradient")
+    assert_close(1e8 * faint, jp.sweep_heads(*vlm[:2], prompt, method="gradient"))
 
 
 def test_a_gradient_at_7b_needs_under_2_gib_like_the_forward_sweep():

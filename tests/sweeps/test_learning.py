@@ -27,6 +27,7 @@ def test_a_mask_finds_the_only_heads_that_write(vlm, prompt):
     layers["out"] = layers["out"] * planted[:, None, :, None]
     mask = jp.learn_head_mask(model, params, prompt, 4, jp.kl, steps=80)
     assert mask.dims == ("layer", "head") and np.array_equal(mask, planted)
+    assert set(jp.HeadSet.top(model, mask.score, 4, by="highest").heads) == {(0, 4), (1, 0), (2, 1), (2, 5)}
 
 
 def test_a_direction_beats_the_first_gradient_and_random_ones_in_pytorch(vlm, prompt, hooks, inputs, tmp_path):
@@ -49,6 +50,10 @@ def test_refusals(vlm, prompt):
         (lambda: jp.learn_head_mask(*vlm[:2], prompt, 18), "1 to 17"),
         (lambda: jp.learn_head_mask(*vlm[:2], [], 3), "at least one"),
         (lambda: jp.learn_head_mask(*vlm[:2], prompt, 3, steps=0), "1 or more steps"),
+        (lambda: jp.learn_direction(*vlm[:2], prompt, [0, 1], 1), "one layer"),
+        (lambda: jp.Direction(vlm[0], np.ones(36), 1.5), "one layer"),
+        (lambda: jp.HeadSet(vlm[0], [(0, 0)], scale=np.nan), "finite"),
+        (lambda: jp.PrefixCache(0), "1 picture or more"),
         (lambda: jp.learn_direction(*vlm[:2], prompt, 0, 0), "above 0"),
         (lambda: jp.learn_direction(*vlm[:2], prompt, 2, 1, at="image", steps=1), "does not move"),
     ):

@@ -31,10 +31,11 @@ def bench(
     templates: Sequence[str] = ("target-first",),
     seed: int = 0,
     out: Out = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
     """`accuracy`, `reversal_consistency` and `swap_consistency`, each with `_low` and `_high`; and `by_subset`."""
     method = Bench(scenes=scenes, condition=condition, scoring=scoring, templates=templates)
-    return method.run(model, params, processor, out, seed)
+    return method.run(model, params, processor, out, seed, progress)
 
 
 @dataclass(frozen=True, kw_only=True)

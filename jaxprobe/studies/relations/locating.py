@@ -36,6 +36,7 @@ def locate(
     questions: int | None = None,
     seed: int = 0,
     out: Out = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
     """Location IDs fitted on `train`: their `recovery`, `prototypes`, `relation_sign` and `belief_swap` on `scenes`.
 
@@ -45,7 +46,9 @@ def locate(
         questions: Swap beliefs on only so many of each scene's questions, taken in turn.
     """
     settings: dict[str, Any] = {"templates": templates, "layers": layers, "strength": strength, "questions": questions}
-    return Locate(scenes=scenes, train=train, condition=condition, **settings).run(model, params, processor, out, seed)
+    return Locate(scenes=scenes, train=train, condition=condition, **settings).run(
+        model, params, processor, out, seed, progress
+    )
 
 
 def sign_accuracy(

@@ -142,9 +142,11 @@ class Method(ABC):
         }
         return noted(result.assign(counts).assign_attrs(condition=self.condition), *notes)
 
-    def run(self, model: Model, params: Params, processor: Processor, out: Out, seed: int) -> xr.Dataset:
+    def run(
+        self, model: Model, params: Params, processor: Processor, out: Out, seed: int, progress: bool | None
+    ) -> xr.Dataset:
         self.check_model(model.network.vision is not None)
-        about: dict[str, Any] = {"name": self.command, "settings": self.settings, "seed": seed}
+        about: dict[str, Any] = {"name": self.command, "settings": self.settings, "seed": seed, "progress": progress}
         with Study(model, params, processor, self.examples, out, **about) as study:
             return study.finish(self.result(study))
 

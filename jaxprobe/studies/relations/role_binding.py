@@ -37,6 +37,7 @@ def roles(
     questions: int | None = None,
     seed: int = 0,
     out: Out = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
     """The role direction of `train`: its `cosine`, `norm_ratio`, `disruption` and `strength_curve` on `scenes`.
 
@@ -46,7 +47,9 @@ def roles(
         questions: Disrupt only so many of each scene's questions, taken in turn.
     """
     settings: dict[str, Any] = {"layers": layers, "strengths": strengths, "band": band, "questions": questions}
-    return Roles(scenes=scenes, train=train, condition=condition, **settings).run(model, params, processor, out, seed)
+    return Roles(scenes=scenes, train=train, condition=condition, **settings).run(
+        model, params, processor, out, seed, progress
+    )
 
 
 def contrasts(

@@ -36,6 +36,7 @@ def steer(
     questions: int | None = None,
     seed: int = 0,
     out: Out = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
     """The scores of `scenes` `before` and `after` steering, and their paired `change`, by `[subset, measure]`.
 
@@ -47,7 +48,7 @@ def steer(
     """
     settings: dict[str, Any] = {"scoring": scoring, "layers": layers, "strengths": strengths, "questions": questions}
     method = Steer(scenes=scenes, train=train, validation=validation, condition=condition, **settings)
-    return method.run(model, params, processor, out, seed)
+    return method.run(model, params, processor, out, seed, progress)
 
 
 def role_direction(model: Model, result: xr.Dataset) -> Direction:

@@ -42,6 +42,7 @@ def patch(
     min_pairs: int = MIN_PAIRS,
     seed: int = 0,
     out: Out = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
     """`recovery` and `restore` by `[corruption, group, layer]`, and the transfer from source to query.
 
@@ -52,7 +53,9 @@ def patch(
         min_pairs: A corruption with fewer is not patched, and its curves are NaN.
     """
     settings: dict[str, Any] = {"templates": templates, "layers": layers, "pairs": pairs, "min_pairs": min_pairs}
-    return Patch(scenes=scenes, train=train, condition=condition, **settings).run(model, params, processor, out, seed)
+    return Patch(scenes=scenes, train=train, condition=condition, **settings).run(
+        model, params, processor, out, seed, progress
+    )
 
 
 def passes(clean: float, corrupt: float) -> bool:
