@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         [
             ("Pearson's r", pearson, found.pearson),
             ("  p", p, found.pearson_p),
+            ("  r with random heads", None, found.pearson_random_heads),
             ("Spearman's rho", spearman, found.spearman),
             ("  p", p, found.spearman_p),
         ],

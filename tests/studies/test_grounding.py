@@ -176,6 +176,8 @@ def test_band_statistics_agree_with_scipy(planted, tmp_path):
     for name, test in (("pearson", scipy.stats.pearsonr), ("spearman", scipy.stats.spearmanr)):
         ours = found[name]["order (reply) and 3"], found[f"{name}_p"]["order (reply) and 3"]
         assert ours == pytest.approx(tuple(test(*points)))
+    control = scipy.stats.pearsonr(points[0], run.by_category.sel(source="random_heads", measure="macc@0.1"))
+    assert found["pearson_random_heads"]["order (reply) and 3"] == pytest.approx(control.statistic)
 
 
 def test_of_two_runs_on_the_same_pictures_the_one_that_grounds_counts(planted, tmp_path):

@@ -20,6 +20,7 @@ from jaxprobe.studies.sketch.heatmaps import Grounding
 
 _COLOURS = ("#1f5fbf", "#d9730d", "#6b7280", "#2f9e44", "#9c36b5")
 _INTERVALS = "Bars are 95% intervals."
+_COUPLING = ("pearson", "pearson_p", "pearson_random_heads", "spearman", "spearman_p", "categories")
 _DRAWN = (
     *("score", "advantage", "advantage_p", "by_category", "by_count", "category_questions", "count_questions"),
     *("auroc", "presence", "presence_random_heads", "presence_name", "presence_picture", "present"),
@@ -29,7 +30,7 @@ _DRAWN = (
     *("selections", "without_prior", "with_prior", "prior_gain", "prior_gain_p", "lcs", "macc"),
     *("depth", "shallowest", "deepest", "pointing", "grounds", "overlap", "overlap_by_chance"),
     *("frequency_correlation", "depth_shift", "lineage_runs", "lineage_depth", "spread_within"),
-    *("pearson", "pearson_p", "spearman", "spearman_p", "categories"),
+    *_COUPLING,
 )
 
 
@@ -197,4 +198,5 @@ def _band(data: xr.Dataset) -> Iterator[Picture]:
         yield _picture(
             "Order against grounding", "One dot a category.", min(4, data.sizes["coupling"]), 3, draw_coupling
         )
-        yield _table("Coupling", "", data, ("pearson", "pearson_p", "spearman", "spearman_p", "categories"))
+        hint = "Where random heads correlate as well, the coupling owes nothing to the chosen ones."
+        yield _table("Coupling", hint, data, _COUPLING)

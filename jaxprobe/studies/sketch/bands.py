@@ -265,6 +265,8 @@ def _coupling(grounds: Runs, orders: Runs) -> xr.Dataset:
             if both.sizes["category"] >= _LEAST_CATEGORIES:
                 tests = correlations(both.lcs.values, both.macc.values)
                 row = dict(zip(("pearson", "pearson_p", "spearman", "spearman_p"), tests, strict=True))
+                random = run.by_category.sel(source="random_heads", measure=MEASURES[1], category=both.category)
+                row["pearson_random_heads"] = correlations(both.lcs.values, random.values)[0]
                 rows[f"{order_name} ({readout}) and {name}"] = row | {"categories": both.sizes["category"]}
                 points.append(both)
         if len(rows) == before:
