@@ -240,7 +240,7 @@ def _priors(
     without = [name for name, own in bands.items() if own is None]
     return xr.Dataset(
         {
-            "prior": ("run", ["" if own is None else f"{own[0]:.3g},{own[1]:.3g}" for own in bands.values()]),
+            "prior": ("run", ["" if own is None else f"{own[0]:.10g},{own[1]:.10g}" for own in bands.values()]),
             "without_prior": (cells, means[:, 0]),
             "with_prior": (cells, means[:, 1]),
         }
