@@ -25,7 +25,9 @@ METHODS = ("exact", "gradient", "integrated", "screened")
 STEPS = 4
 SCREENED_SHARE = 1 / 6
 _DOUBT = 0.4  # an estimate's typical error, as a share of the mean estimate's size
-_FAINT, _NUDGE = 1e-3, 0.05
+_FAINT = 1e-3  # a slope below this may be rounding, and is worth a second gradient
+_NUDGE = 0.05  # how far towards the replacement that one is taken
+_FLAT = 1e-3  # of the second slope, below which the first counts as none
 
 # From a replacement in all layers, each token's share of its effect, `[swept layer, head, token]`.
 Estimate = Callable[[Edit], Float[np.ndarray, "layer head token"]]
@@ -132,7 +134,7 @@ def screen(
 def _check_not_flat(slopes: Slopes, blend: Edit, slope: Float[np.ndarray, "layer head token 1"]) -> None:
     """A distance from the baseline has only rounding for a slope there, and a real one a little way off."""
     nearby = slopes(blend.replace(scale=np.full_like(slope, _NUDGE)), "scale")[1]
-    if np.abs(slope).max() < _FAINT * np.abs(nearby).max():
+    if np.abs(slope).max() < _FLAT * np.abs(nearby).max():
         raise InputError(
             f"The {slopes.metric.name} has no slope at the unedited pass, like any distance from it. "
             "Use the method exact or integrated."

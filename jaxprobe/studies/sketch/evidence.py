@@ -114,10 +114,10 @@ def _peak_layer(scored: Scored) -> int:
     return int(scored.choice.frequency.sum(1).argmax())
 
 
-def _scores(targets: xr.Dataset, seed: int) -> xr.Dataset:
+def _overall(targets: xr.Dataset, seed: int) -> xr.Dataset:
     values, pictures, cells = targets.per_example.values, targets.picture.values, ("source", "measure")
     entropy = clustered(targets.entropy_per_example.values, pictures, seed)
-    result = xr.Dataset(
+    return xr.Dataset(
         {"questions": len(values), "pictures": len(set(pictures))}
         | with_interval("score", cells, clustered(values, pictures, seed), "Score", _SHARE)
         | with_interval(
@@ -129,6 +129,11 @@ def _scores(targets: xr.Dataset, seed: int) -> xr.Dataset:
         | with_interval("entropy", (), entropy, "Spatial entropy of the heatmap", (0, np.inf)),
         {"source": targets.source.values, "rival": targets.source.values[1:], "measure": list(MEASURES)},
     )
+
+
+def _scores(targets: xr.Dataset, seed: int) -> xr.Dataset:
+    values, pictures, cells = targets.per_example.values, targets.picture.values, ("source", "measure")
+    result = _overall(targets, seed)
     for dim in ("category", "count"):
         labels, label_of, sizes = np.unique(targets[f"question_{dim}"].values, return_inverse=True, return_counts=True)
         each = [clustered(values[label_of == label], pictures[label_of == label], seed) for label in range(len(labels))]
@@ -176,5 +181,5 @@ def _ladder(rungs: dict[str, Scored], seed: int) -> xr.Dataset:
         | {"ladder_peak_layer": ("rung", [_peak_layer(each) for each in rungs.values()])},
         {"rung": list(rungs), "control": list(CONTROLS)},
     )
-    notes = [f"On the rung {rung}: {_verdicts(_scores(rungs[rung].targets, seed))[0]}" for rung in list(rungs)[1:]]
+    notes = [f"On the rung {rung}: {_verdicts(_overall(rungs[rung].targets, seed))[0]}" for rung in list(rungs)[1:]]
     return result.assign_attrs(notes=notes)
