@@ -4,6 +4,8 @@ The `data-` attributes hold what the shapes were drawn from.
 """
 
 import base64
+import functools
+import math
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -14,19 +16,23 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from jaxtyping import Float
 from jinja2 import Environment, PackageLoader
-from PIL import ImageColor
+from PIL import ImageColor, ImageFont
 
+from jaxprobe.studies.overlays.frames import font_file
 from jaxprobe.studies.overlays.strokes import Kind, Stroke, find_corners, fit_curve
 from jaxprobe.util.files import digest
 
 NAMESPACE = "http://www.w3.org/2000/svg"
 SIGNATURE = 'data-jaxprobe="overlay 1"'
 _INK = "#00a843"
-_LETTER = 0.68  # the width of a bold letter, as a share of its size
+# As shares of a text's size. viewer.js fits an edited text by the first two as well.
+_TEXT_PADDING = 0.4  # for the halo, and for letters that overhang
+_TEXT_HEIGHT = 1.4  # with accents, descenders and the halo
+_UNKNOWN_LETTER = 1.3  # wide enough for a Chinese character or an emoji
 _CAPTIONS_AVOIDED = 16
 _STYLE = (
     'fill="none" stroke-linecap="round" stroke-linejoin="miter" font-family="DejaVu Sans, Verdana, sans-serif" '
-    'font-weight="bold" text-anchor="middle"'
+    'font-weight="bold" text-anchor="middle" text-rendering="geometricPrecision"'
 )
 
 Captions = deque[tuple[float, float, float]]  # the x, y and half the width of the latest ones
@@ -87,7 +93,7 @@ def read_stroke(group: Element) -> Stroke:
 def _group(stroke: Stroke, size: tuple[int, int], editable: bool, captions: Captions) -> str:
     parts = _tag("title", escape(stroke.id)) if stroke.id else ""
     parts += _shape(stroke, stroke.width or max(2, max(size) / 180), stroke.color or _INK)
-    parts += _text(stroke, size, captions) if stroke.text or editable else ""
+    parts += _text(stroke, size, editable, captions) if stroke.text or editable else ""
     data = {
         "kind": stroke.kind,
         "id": stroke.id,
@@ -136,25 +142,42 @@ def _arrow(
     return np.array([*vertices[:-1], tip + back]), np.array([tip, tip + back + across, tip + back - across])
 
 
-def _text(stroke: Stroke, size: tuple[int, int], captions: Captions) -> str:
+def _text(stroke: Stroke, size: tuple[int, int], editable: bool, captions: Captions) -> str:
     """A label is centred on its point, and a caption sits on its shape. Both shrink or shift to stay in the picture."""
-    is_label, letters = stroke.kind == "label", _LETTER * max(len(stroke.text), 1)
-    height = min(stroke.size or max(11, max(size) / (28 if is_label else 40)), size[0] / letters)
-    x, y = stroke.points[0]
+    is_label, length = stroke.kind == "label", sum(map(_letter_width, stroke.text)) + _TEXT_PADDING
+    wanted_height = stroke.size or max(11, max(size) / (28 if is_label else 40))
+    wanted_x, wanted_y = stroke.points[0]
     if not is_label:
         outline = stroke.outline()
-        x, y = (outline[:, 0].min() + outline[:, 0].max()) / 2, outline[:, 1].min() - 0.8 * height
-    half = height * letters / 2
-    x, y = max(min(x, size[0] - half), half), max(min(y, size[1] - 0.6 * height), 0.6 * height)
+        wanted_x, wanted_y = (outline[:, 0].min() + outline[:, 0].max()) / 2, outline[:, 1].min() - 0.8 * wanted_height
+    largest = math.floor(100 * min(size[0] / length, size[1] / _TEXT_HEIGHT)) / 100  # never rounded up when written
+    height = min(wanted_height, largest)
+    half, half_height = height * length / 2, height * _TEXT_HEIGHT / 2
+    x, y = max(min(wanted_x, size[0] - half), half), max(min(wanted_y, size[1] - half_height), half_height)
     if stroke.text and not is_label:
         for other_x, other_y, other_half in sorted(captions, key=lambda caption: caption[1]):
             if abs(x - other_x) < half + other_half and abs(y - other_y) < height:
-                y = min(other_y + 1.2 * height, size[1] - 0.6 * height)
+                y = wanted_y = min(other_y + 1.2 * height, size[1] - half_height)
         captions.append((x, y, half))
     colour = stroke.color or "black"
     halo = {"stroke": "black" if _is_pale(colour) else "white", "stroke_width": height / 5, "stroke_linejoin": "round"}
     place = {"x": x, "y": y + 0.35 * height, "font_size": height}
-    return _tag("text", escape(stroke.text), **place, fill=colour, **halo, paint_order="stroke")
+    wanted = " ".join(map(_number, (wanted_x, wanted_y, wanted_height))) if editable else None
+    return _tag("text", escape(stroke.text), **place, fill=colour, **halo, paint_order="stroke", data_wanted=wanted)
+
+
+@functools.cache
+def _letter_width(letter: str) -> float:
+    """As a share of the text's size. Another font will draw a letter that ours lacks, so its width is a guess."""
+    font = _font()
+    is_missing = font.getbbox(letter) == font.getbbox("\uffff")
+    return _UNKNOWN_LETTER if is_missing else font.getlength(letter) / font.size
+
+
+@functools.cache
+def _font() -> ImageFont.FreeTypeFont:
+    """At the size of the font's own grid and with the basic layout, so that every machine measures the same."""
+    return ImageFont.truetype(font_file("DejaVuSans-Bold"), 2048, layout_engine=ImageFont.Layout.BASIC)
 
 
 def _is_pale(colour: str) -> bool:

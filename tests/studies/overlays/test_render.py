@@ -120,3 +120,13 @@ def test_render_reads_standard_input_without_jax():
     code = "import sys; sys.modules['jax'] = None; from jaxprobe.cli.main import main; main()"
     done = in_a_process([sys.executable, "-c", code, "render", "-", "--image", "photo.png", "--json"], input=REPLY)
     assert len(done.json["strokes"]) == 2
+
+
+@pytest.mark.parametrize("text", ["W" * 30, "WWW", "Émile's jug", "猫" * 30, "i" * 200])
+@pytest.mark.parametrize("size", [(400, 300), (900, 24)])
+def test_a_label_stays_in_the_png_at_every_edge(text, size):
+    corners = [(x, y) for x in (0, size[0] - 1) for y in (0, size[1] - 1)]
+    labels = [jp.overlays.Stroke("label", (corner,), text=text, size=40) for corner in corners]
+    overlay = jp.overlays.Overlay.on(Image.new("RGB", size, "white"), labels)
+    letters = np.asarray(Image.open(overlay.save("x.png")).convert("L")) < 230  # their halo is white
+    assert letters.any() and not letters[[0, -1]].any() and not letters[:, [0, -1]].any()
