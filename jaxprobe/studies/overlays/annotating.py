@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from jaxprobe.prompts.images import ImageLike, image_digest
 from jaxprobe.studies.overlays.frames import Frame, FrameName, Origin, with_ruler
 from jaxprobe.studies.overlays.grammar import MAX_REPLY, NO_STROKE, parse, without_asides
 from jaxprobe.studies.overlays.overlay import Overlay, write_own
-from jaxprobe.studies.overlays.strokes import Stroke
+from jaxprobe.studies.overlays.strokes import Stroke, how_many
 from jaxprobe.util.files import File, read_text
 
 if TYPE_CHECKING:  # a hosted model needs no JAX
@@ -64,6 +65,10 @@ class Exchange:
     reply: str
     turns: tuple[str, ...]
 
+    def __repr__(self) -> str:
+        turns = how_many(self.turns, "turn")
+        return f"Exchange(prompt={reprlib.repr(self.prompt)}, reply={reprlib.repr(self.reply)}, {turns})"
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -80,6 +85,9 @@ class Transcript:
     frame: str
     origin: str
     exchanges: tuple[Exchange, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Transcript({how_many(self.exchanges, 'exchange')}, frame={self.frame!r}, origin={self.origin!r})"
 
     def save(self, path: File) -> Path:
         """Writes the transcript as JSON. An existing file is replaced only if jaxprobe wrote it.
@@ -123,6 +131,13 @@ class Annotation:
     overlay: Overlay
     transcript: Transcript
     new_strokes: int
+
+    def __repr__(self) -> str:
+        exchanges = how_many(self.transcript.exchanges, "exchange")
+        return f"Annotation({self.overlay!r}, {exchanges}, new_strokes={self.new_strokes})"
+
+    def _repr_png_(self) -> bytes:
+        return self.overlay._repr_png_()
 
     def record(self) -> dict[str, Any]:
         turns = list(self.transcript.exchanges[-1].turns)

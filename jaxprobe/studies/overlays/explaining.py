@@ -1,5 +1,6 @@
 """An overlay read from the model itself: where its grounding heads look as it names each thing."""
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -18,7 +19,7 @@ from jaxprobe.prompts.processor import Processor
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.studies.overlays import noun_phrases
 from jaxprobe.studies.overlays.overlay import Overlay
-from jaxprobe.studies.overlays.strokes import Stroke
+from jaxprobe.studies.overlays.strokes import Stroke, how_many
 from jaxprobe.sweeps.artifacts import head_names
 
 MAX_THINGS = 8  # more cannot be read on one picture
@@ -44,6 +45,11 @@ class Region(NamedTuple):
     box: Box
     point: Point
 
+    def __repr__(self) -> str:
+        box, point = (", ".join(f"{value:g}" for value in values) for values in (self.box, self.point))
+        label = reprlib.repr(self.label)
+        return f"Region({self.number}, {label}, named_in={self.named_in!r}, box=({box}), point=({point}))"
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -58,6 +64,12 @@ class Explanation:
     overlay: Overlay
     regions: tuple[Region, ...]
     heads: tuple[tuple[int, int], ...]
+
+    def __repr__(self) -> str:
+        return f"Explanation({self.overlay!r}, {how_many(self.regions, 'region')}, {how_many(self.heads, 'head')})"
+
+    def _repr_png_(self) -> bytes:
+        return self.overlay._repr_png_()
 
     def record(self) -> dict[str, Any]:
         heads = head_names(self.heads)

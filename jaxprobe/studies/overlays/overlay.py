@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import re
+import reprlib
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from jaxprobe.prompts.images import ImageLike, load_image
 from jaxprobe.studies.overlays import svg
 from jaxprobe.studies.overlays.frames import Frame, FrameName, Origin, font_file
 from jaxprobe.studies.overlays.grammar import parse
-from jaxprobe.studies.overlays.strokes import Stroke, one_line
+from jaxprobe.studies.overlays.strokes import Stroke, how_many, one_line
 from jaxprobe.util.files import File, as_path, read_text, write_whole
 
 SUFFIXES = (".svg", ".png", ".html")
@@ -29,6 +30,7 @@ _PNG = b"\x89PNG"
 # How each kind of file that we write begins: SVG and viewer, PNG, transcript.
 _SIGNATURE = re.compile(rb'data-jaxprobe="|Software\0jaxprobe overlay|"format": "jaxprobe transcript')
 _HEAD = 300  # bytes
+_IN_NOTEBOOK = 1024  # pixels along the longer side, since a notebook stores every picture that it shows
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,19 @@ class Overlay:
     prompt: str | None = None
     warnings: tuple[str, ...] = ()
     original: bytes | None = field(default=None, repr=False)  # the picture's file, if it can be embedded as it is
+
+    def __repr__(self) -> str:
+        parts = [f"{self.image.width}x{self.image.height} pixels", how_many(self.strokes, "stroke")]
+        about = {"prompt": self.prompt, "answer": self.answer}
+        parts += [f"{name}={reprlib.repr(text)}" for name, text in about.items() if text is not None]
+        if self.warnings:
+            parts.append(how_many(self.warnings, "warning"))
+        return f"Overlay({', '.join(parts)})"
+
+    def _repr_png_(self) -> bytes:
+        picture = self.flattened()
+        picture.thumbnail((_IN_NOTEBOOK, _IN_NOTEBOOK), Image.Resampling.LANCZOS)
+        return png_bytes(picture)
 
     @classmethod
     def on(cls, image: ImageLike, strokes: Iterable[Stroke] = (), **others: Any) -> Self:

@@ -6,7 +6,8 @@ A curve is a chain of cubic Béziers that is pinned at both ends and sharp at it
 import itertools
 import math
 import re
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Sequence, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -105,6 +106,12 @@ class Stroke:
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
 
+    def __repr__(self) -> str:
+        parts = [repr(self.kind), repr(self.points) if len(self.points) <= 2 else how_many(self.points, "point")]
+        named = {"radii": self.radii, "id": self.id, "text": self.text, "color": self.color}
+        parts += [f"{name}={reprlib.repr(value)}" for name, value in named.items() if value]
+        return f"Stroke({', '.join(parts)})"
+
     def outline(self) -> Float[np.ndarray, "point 2"]:
         """Traces what is drawn.
 
@@ -131,6 +138,10 @@ class Stroke:
 def one_line(text: str) -> str:
     """On one line, and without the characters that XML cannot hold."""
     return " ".join(_NOT_XML.sub("\ufffd", text).split())
+
+
+def how_many(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
 
 
 def as_colour(text: str) -> str | None:
