@@ -185,8 +185,17 @@ def test_a_stroke_follows_a_long_drag_and_then_another(viewer):
 @only("touch")
 def test_a_swipe_beside_the_strokes_scrolls_the_page(viewer):
     viewer.open(answer="line\n" * 80)
+    viewer.page.touchscreen.tap(*viewer.on_screen(*GRIPS[0]))  # a tap on a stroke leaves no drag behind
     viewer.swipe(viewer.on_screen(330, 240), viewer.on_screen(330, 130))
     assert viewer.page.evaluate("scrollY") > 0 and not viewer.warns_on_leaving()
+
+
+@only("touch")
+def test_a_finger_takes_a_thin_line_that_it_just_misses(viewer):
+    viewer.open([jp.overlays.Stroke("line", ((50, 50), (50, 120)))])
+    beside = np.array([8, 0])
+    viewer.swipe(viewer.on_screen(50, 85) + beside, viewer.on_screen(250, 185) + beside)
+    assert viewer.save().strokes[0].points[0] == pytest.approx((250, 150), abs=2)
 
 
 @only("touch")

@@ -6,6 +6,7 @@ const BASELINE = 0.35;
 // With the u flag, the range of surrogates matches only those without a partner.
 const NOT_XML = /[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]/gu;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const FINGER_REACH = 12; // pixels of the screen
 const LEFT_OUT = "left out";
 
 const byId = (id) => document.getElementById(id);
@@ -18,6 +19,7 @@ const ruler = document.createElement("canvas").getContext("2d");
 const deleted = [];
 const strokes = [...svg.querySelectorAll(".stroke")].map(makeStroke);
 let lastSave = "";
+let isDragging = false;
 
 function makeStroke(group, index) {
   const row = byId("row").content.firstElementChild.cloneNode(true);
@@ -41,7 +43,6 @@ function makeStroke(group, index) {
     element.addEventListener("pointerenter", () => highlight(stroke, true));
     element.addEventListener("pointerleave", () => highlight(stroke, false));
   }
-  group.addEventListener("pointerdown", (event) => drag(stroke, event));
   byId("strokes").append(row);
   return stroke;
 }
@@ -62,8 +63,23 @@ function inPicture(event) {
   return new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
 }
 
-function drag(stroke, down) {
-  if (down.button !== 0 || !down.isPrimary) return;
+// A line is often thinner than a finger can aim, so a touch takes the nearest stroke within reach.
+function strokeAt({ clientX, clientY, pointerType }) {
+  const reach = pointerType === "touch" ? FINGER_REACH : 0;
+  for (let distance = 0; distance <= reach; distance++) {
+    for (const [dx, dy] of Object.values(ARROWS)) {
+      const element = document.elementFromPoint(clientX + dx * distance, clientY + dy * distance);
+      const group = element?.closest(".stroke");
+      if (group) return strokes.find((stroke) => stroke.group === group);
+    }
+  }
+  return null;
+}
+
+function drag(down) {
+  const stroke = down.button === 0 && down.isPrimary && strokeAt(down);
+  if (!stroke) return;
+  isDragging = true;
   const start = inPicture(down);
   const { group, x, y } = stroke;
   group.setPointerCapture(down.pointerId);
@@ -73,7 +89,9 @@ function drag(stroke, down) {
     moveTo(stroke, x + now.x - start.x, y + now.y - start.y);
   };
   group.onlostpointercapture = (event) => {
-    if (event.pointerId === down.pointerId) group.onpointermove = null;
+    if (event.pointerId !== down.pointerId) return;
+    group.onpointermove = null;
+    isDragging = false;
   };
 }
 
@@ -230,7 +248,7 @@ function stepByKey(event) {
 
 // Browsers ignore `touch-action` inside an SVG, and on the whole SVG it would stop a swipe from scrolling the page.
 function keepTouchOnStroke(event) {
-  if (event.target.closest(".stroke") && event.cancelable) event.preventDefault();
+  if (isDragging && event.cancelable) event.preventDefault();
 }
 
 for (const name of ["prompt", "answer"]) byId(name).textContent = svg.querySelector(`desc.${name}`)?.textContent ?? "";
@@ -239,6 +257,7 @@ byId("previous").addEventListener("click", () => stepTo(slider.valueAsNumber - 1
 byId("next").addEventListener("click", () => stepTo(slider.valueAsNumber + 1));
 byId("save").addEventListener("click", save);
 byId("restore").addEventListener("click", undoDelete);
+svg.addEventListener("pointerdown", drag);
 svg.addEventListener("touchstart", keepTouchOnStroke, { passive: false });
 document.addEventListener("keydown", stepByKey);
 window.addEventListener("beforeunload", (event) => {
