@@ -33,6 +33,7 @@ from .prompts.geometry import CroppedWarning as CroppedWarning, Geometry as Geom
 from .prompts.packing import batch as batch
 from .prompts.processor import Processor as Processor
 from .prompts.prompt import Batch as Batch, Prompt as Prompt
+from .reports.plots import plot as plot
 from .representations.collecting import collect as collect
 from .representations.dictionary import Dictionary as Dictionary, sweep_features as sweep_features
 from .representations.probes import fit_probe as fit_probe
@@ -45,7 +46,7 @@ from .runs.reading import read_examples as read_examples
 from .runs.statistics import summarise as summarise
 from .runs.study import Study as Study
 from .studies import overlays as overlays, relations as relations, sketch as sketch
-from .studies.reporting import write_report as write_report
+from .studies.reporting import explore as explore, write_report as write_report
 from .sweeps.artifacts import Direction as Direction, HeadSet as HeadSet
 from .sweeps.attribution import attribution_map as attribution_map
 from .sweeps.custom import sweep as sweep

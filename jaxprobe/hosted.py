@@ -23,6 +23,7 @@ from jaxprobe.errors import InputError
 from jaxprobe.prompts.chat import Conversation, Message, as_messages
 from jaxprobe.prompts.images import ImageLike
 from jaxprobe.util.files import File, as_path, cache_folder, digest, write_whole
+from jaxprobe.util.text import short_repr
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -72,6 +73,9 @@ class Reply(NamedTuple):
     truncated: bool
     temperature: float | None
     cached: bool = False
+
+    def __repr__(self) -> str:
+        return short_repr(self, **self._asdict())
 
 
 class ReplyCache:

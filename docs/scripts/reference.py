@@ -23,7 +23,8 @@ TOPICS = {
     "Edits, captures and metrics": ("interventions",),
     "Sweeps": ("sweeps", "engine"),
     "Probes, subspaces and dictionaries": ("representations",),
-    "Datasets": ("runs", "studies", "grounding"),
+    "Figures and reports": ("reports", "studies"),
+    "Datasets": ("runs", "grounding"),
     "Hosted models and errors": ("hosted", "errors"),
 }
 INTRODUCTION = """\

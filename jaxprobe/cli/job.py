@@ -8,19 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import xarray as xr
 
 from jaxprobe.cli import output, parsing
 from jaxprobe.cli.checkpoint import find_checkpoint
 from jaxprobe.cli.flags import InputFlags, ModelFlags, RunFlags
-from jaxprobe.engine.unedited import observe
 from jaxprobe.errors import InputWarning
-from jaxprobe.interventions.captures import Capture
 from jaxprobe.model.load import load_processor, load_weights
 from jaxprobe.model.placing import given_mesh
 from jaxprobe.nn.decoder import Decoder, Network
-from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.reports.figures import Figures
 from jaxprobe.reports.report import write_report
 from jaxprobe.runs.cases import Case, check_cases
@@ -28,14 +24,12 @@ from jaxprobe.runs.examples import Example
 from jaxprobe.runs.folder import RunFolder
 from jaxprobe.runs.study import Study, early_identity
 from jaxprobe.runs.summaries import split_values
-from jaxprobe.runs.views import MAX_OVERLAY_SIDE, View
+from jaxprobe.runs.views import View
 from jaxprobe.sweeps.doubts import UNMOVED, has_moved, nothing_moved
 from jaxprobe.util.arrays import as_dtype
 from jaxprobe.util.files import default_folder
 from jaxprobe.util.notes import Gathered, gathered, gathering, note_all
 
-_EXAMPLES_SHOWN = 3
-_HEADS_SHOWN = 3
 _METHODS = {"sweep": "exact", "ask": "generation"}  # a study's is its own command
 
 
@@ -124,10 +118,10 @@ class Job:
         effect = result.get("effect")
         if effect is not None and not moved(result):
             gathered()[UNMOVED] = nothing_moved(effect)
-            result, effect = result.assign(effect=effect.assign_attrs(ranked=False)), None
+            result = result.assign(effect=effect.assign_attrs(ranked=False))
         if self.out is None:
             return study.finish(result), None
-        result = study.finish(result, _views(study, effect) if views is None else views)
+        result = study.finish(result, study.views(result) if views is None else views)
         report = write_report(self.out, self._figures)
         output.describe_run(report=str(report))
         return result, report
@@ -151,60 +145,3 @@ def moved(result: xr.Dataset) -> bool:
     """Whether a sweep's effects are more than rounding, in all examples together or in some split."""
     baseline = next((float(abs(result[name]).max()) for name in ("baseline", "corrupt") if name in result), 0)
     return any(has_moved(result[name], baseline) for name in ("effect", "split_effect") if name in result)
-
-
-def _views(study: Study, effect: xr.DataArray | None = None) -> list[View]:
-    """The first few examples, with attention over the picture; `effect` says which heads or cells to draw."""
-    shown = []
-    for index in range(min(_EXAMPLES_SHOWN, len(study.examples))):
-        case = study.case(index)
-        label = f"Example {case.example.id}" if case.example.id else "The prompt"
-        has_one_picture = len(case.prompt.notes.images) == 1
-        overlays = _attention(study, case.prompt, effect) | _cells(case.prompt, effect) if has_one_picture else {}
-        shown.append(_view(label, case.prompt, overlays))
-        if case.corrupt is not None:
-            shown.append(_view(f"{label}, corrupt", case.corrupt, {}))
-    return shown
-
-
-def _view(label: str, prompt: Prompt, overlays: dict[str, np.ndarray]) -> View:
-    notes, scoring = prompt.notes, prompt.inputs.scoring
-    return View(
-        label=label,
-        tokens=prompt.pieces[: int(prompt.last.positions[0]) + 1],
-        answers=[
-            notes.chat.tokenizer.decode(ids[kept].tolist())
-            for ids, kept in zip(scoring.targets, scoring.mask, strict=True)
-        ],
-        images=[placed.picture for placed in notes.images],
-        processed=[tile for placed in notes.images for tile in placed.layout.processed()],
-        overlays=overlays,
-    )
-
-
-def _attention(study: Study, prompt: Prompt, effect: xr.DataArray | None) -> dict[str, np.ndarray]:
-    pattern = observe(study.model, study.params, prompt, Capture(pattern=prompt.last), study.cache).pattern
-    rows = {"mean of all heads": np.asarray(pattern)[list(attending := study.model.config.attention_layers)]}
-    if effect is not None and effect.dims == ("layer", "head") and "tower" not in effect.attrs:
-        for cell in output.strongest(effect, _HEADS_SHOWN):
-            layer, head = (int(effect[dim][index]) for dim, index in cell.items())
-            if layer in attending:
-                rows[f"head {layer}.{head}"] = np.asarray(pattern[layer, head])
-    return {f"attention of the last token, {name}": _drawn(prompt, row) for name, row in rows.items()}
-
-
-def _cells(prompt: Prompt, effect: xr.DataArray | None) -> dict[str, np.ndarray]:
-    if effect is None or effect.dims != ("layer", "cell"):
-        return {}
-    positions: Sequence[int] = prompt.image.positions[effect.cell.values].tolist()
-    values = np.zeros((effect.sizes["layer"], prompt.tokens.length), np.float32)
-    values[:, positions] = effect.values
-    return {
-        f"effect at layer {layer}": _drawn(prompt, row) for layer, row in zip(effect.layer.values, values, strict=True)
-    }
-
-
-def _drawn(prompt: Prompt, values: np.ndarray) -> np.ndarray:
-    width, height = prompt.geometry().size
-    shrink = MAX_OVERLAY_SIDE / max(width, height)
-    return prompt.to_pixels(values, size=(max(1, round(width * shrink)), max(1, round(height * shrink))))

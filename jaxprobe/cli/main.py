@@ -37,6 +37,7 @@ from jaxprobe.errors import InputError
 from jaxprobe.studies.overlays import commands as overlay_commands
 from jaxprobe.studies.relations import commands as relation_commands
 from jaxprobe.studies.sketch import commands as sketch_commands
+from jaxprobe.util.invocation import invoked_with
 
 app = Typer(
     help="Look inside vision-language models.",
@@ -248,7 +249,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     warnings.formatwarning = lambda message, *_: f"jaxprobe: warning: {output.printable(str(message))}\n"  # type: ignore[assignment, misc]
     try:
-        with output.one_voice():
+        with output.one_voice(), invoked_with(sys.argv[1:]):
             app()
     except InputError as error:
         output.print_error(str(error))

@@ -21,6 +21,7 @@ from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.util import work
 from jaxprobe.util.arrays import pad_to, stack_rows
 from jaxprobe.util.lengths import past_bucket
+from jaxprobe.util.text import counted, short_repr
 
 _MOST_WAITING = 32  # prompts, for enough new pictures to fill a batch of the tower
 
@@ -50,7 +51,7 @@ class PrefixCache:
     def __init__(self, size: int = PICTURES_KEPT) -> None:
         if size < 1:
             raise InputError(f"A cache's size is {size}. Give room for 1 picture or more.")
-        self._features, self._prefixes = _Recent(size), _Recent(size)
+        self._size, self._features, self._prefixes = size, _Recent(size), _Recent(size)
 
     def encode(self, model: Model, params: Params, prompt: Prompt) -> Prompt:
         # `model.encode`, with the features of known pictures taken from the cache.
@@ -99,6 +100,9 @@ class PrefixCache:
 
         return self._features.recall(model, params, [key for key, _ in pairs], compute, keep_all=batched)
 
+    def __repr__(self) -> str:
+        return short_repr(self, f"holds {counted(len(self._features), 'picture')}", size=self._size)
+
 
 class _Recent:
     """The values that were last asked for, for each model and its weights."""
@@ -130,6 +134,9 @@ class _Recent:
         while missing and not keep_all and len(self._held) > self._size:
             self._held.popitem(last=False)
         return [found[key] for key in keys]
+
+    def __len__(self) -> int:
+        return len(self._held)
 
 
 def encode(model: Model, params: Params, prompt: Prompt, cache: PrefixCache | None) -> Prompt:

@@ -15,6 +15,7 @@ from scipy.spatial import ConvexHull
 from jaxprobe.errors import unknown
 from jaxprobe.prompts.geometry import Geometry
 from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.util.text import short_repr
 
 Preset = Literal["paper", "kang"]
 PRESETS = get_args(Preset)
@@ -137,6 +138,9 @@ class Grounding:
         tied = np.argwhere(self.grid == high)
         row, column = tied[np.argmin(((tied - tied.mean(0)) ** 2).sum(1))]
         return int(row), int(column)
+
+    def __repr__(self) -> str:
+        return short_repr(self, point=self.point, box=self.box, grid=self.grid, preset=self.preset)
 
 
 def from_rows(

@@ -5,14 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxprobe.errors import InputError, unknown
-from jaxprobe.interventions.groups import Group, Where, as_group
-from jaxprobe.interventions.indices import Indices, as_indices
+from jaxprobe.interventions.groups import Group, Where, as_group, group_summary
+from jaxprobe.interventions.indices import Indices, as_indices, listed_indices
 from jaxprobe.interventions.sites import LOGITS, PROJECTOR_OUT, SITES, check_units
-from jaxprobe.util.arrays import AnyArray
+from jaxprobe.util.arrays import AnyArray, is_known
+from jaxprobe.util.display import display, table_html
+from jaxprobe.util.text import brief, short_repr
+
+_ANSWERS_IN_REPR = 4
 
 
 class Recording(struct.PyTreeNode):
@@ -28,6 +33,12 @@ class Recording(struct.PyTreeNode):
 
     def reading(self, at: Any) -> Recording:
         return self.replace(at=at, positions=at.positions if isinstance(at, Group) else None)
+
+    def __repr__(self) -> str:
+        unit = "neurons" if SITES[self.site].has_neurons else "heads"
+        chosen = {"layers": listed_indices(self.layers), unit: listed_indices(self.units)}
+        parts = [f"{name} {brief(own)}" for name, own in chosen.items() if own is not None]
+        return f"{self.site} at {', '.join([group_summary(self.at) or 'every token', *parts])}"
 
 
 @jax.tree_util.register_pytree_node_class
@@ -99,6 +110,9 @@ class Capture:
         capture = cls()
         capture.recordings = tuple(recordings)
         return capture
+
+    def __repr__(self) -> str:
+        return short_repr(self, "; ".join(map(repr, self.recordings)))
 
 
 def as_recordings(capture: Capture | None) -> tuple[Recording, ...]:
@@ -191,6 +205,9 @@ class Captured(struct.PyTreeNode):
                 raise AttributeError(f"{name} was not captured. Pass capture=jp.Capture({name}=...).")
             return self.captured[name]
 
+    def __repr__(self) -> str:
+        return short_repr(self, **self.captured)
+
 
 class Outputs(Captured):
     """The result of a forward pass: the scores of the answers, and each captured site as in `Captured`.
@@ -212,8 +229,36 @@ class Outputs(Captured):
     next_logits: Float[Array, "*batch vocabulary"]
     token_logits: Float[Array, "*batch answer step"]
     token_logprobs: Float[Array, "*batch answer step"]
+    _answers: ClassVar[tuple[str, ...]] = ()  # set on the host alone: as a field, new answers would compile anew
 
     @property
     def logprobs(self) -> Float[Array, "*batch answer"]:
         """The log-probability of each whole answer, as `[answer]`."""
         return self.token_logprobs.sum(-1)
+
+    def with_answers(self, answers: tuple[str, ...]) -> Outputs:
+        object.__setattr__(self, "_answers", answers)
+        return self
+
+    def _by_answer(self) -> list[tuple[str, float]] | None:
+        if not is_known(self.token_logprobs) or self.token_logprobs.ndim != 2:
+            return None
+        logprobs = np.asarray(self.token_logprobs).sum(-1).tolist()
+        names = map(brief, self._answers) if self._answers else (f"answer {n}" for n in range(len(logprobs)))
+        return list(zip(names, logprobs, strict=True))
+
+    def __repr__(self) -> str:
+        if (answers := self._by_answer()) is None:
+            return short_repr(self, token_logprobs=self.token_logprobs, **self.captured)
+        scores = [f"log p({name})={logprob:.3f}" for name, logprob in answers[:_ANSWERS_IN_REPR]]
+        more = f"{len(answers) - len(scores)} more answers" if len(answers) > len(scores) else ""
+        return short_repr(self, *scores, more, next_logits=None if answers else self.next_logits, **self.captured)
+
+    def _repr_html_(self) -> str | None:
+        if not (answers := self._by_answer()):
+            return None
+        rows = [(name, f"{logprob:.3f}", f"{np.exp(logprob):.3g}") for name, logprob in answers]
+        sites = [(site, brief(values)) for site, values in self.captured.items()]
+        return display(
+            "Outputs", table_html(("Answer", "log p", "Probability"), rows), table_html(("Captured", "Shape"), sites)
+        )

@@ -17,11 +17,12 @@ from jaxtyping import Bool, Float
 
 from jaxprobe.errors import InputError
 from jaxprobe.interventions import operations
-from jaxprobe.interventions.groups import Group, Where, as_group, is_group
-from jaxprobe.interventions.indices import Indices, as_indices
+from jaxprobe.interventions.groups import Group, Where, as_group, group_summary, is_group
+from jaxprobe.interventions.indices import Indices, as_indices, listed_indices
 from jaxprobe.interventions.operations import Operation
 from jaxprobe.interventions.sites import SITES, SiteName, TowerName, check_units, editable_site, in_tower
 from jaxprobe.util.arrays import AnyArray, as_array
+from jaxprobe.util.text import name_of, short_repr
 
 Value = Float[AnyArray, "*batch #slot #head #token #feature"]
 
@@ -64,6 +65,13 @@ class Edit(struct.PyTreeNode):
         parts = self.at, self.keys, self.extras
         at, keys, extras = jax.tree.map(lambda own: function(own) if is_group(own) else own, parts, is_leaf=is_group)
         return self.replace(at=at, keys=keys, extras=extras)
+
+    def __repr__(self) -> str:
+        units = {"neurons" if SITES[self.site].has_neurons else "heads": listed_indices(self.units)}
+        groups = {"at": group_summary(self.at), "keys": group_summary(self.keys)}
+        where = [f"{name}={own}" for name, own in groups.items() if own]
+        layers = "all" if self.layers is None else listed_indices(self.layers)
+        return short_repr(self, f"{name_of(self.operation.function)} of {self.site}", *where, layers=layers, **units)
 
 
 Edits = Edit | Sequence["Edits"] | None

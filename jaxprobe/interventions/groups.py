@@ -11,7 +11,9 @@ from flax import struct
 from jaxtyping import Bool, Int
 
 from jaxprobe.errors import InputError
-from jaxprobe.util.arrays import AnyArray, is_traced
+from jaxprobe.util.arrays import AnyArray, is_known, is_traced
+from jaxprobe.util.display import as_text, display, tokens_html
+from jaxprobe.util.text import brief, counted, name_of, ranges, short_repr
 
 
 class Group(struct.PyTreeNode):
@@ -30,7 +32,9 @@ class Group(struct.PyTreeNode):
     mask: Bool[AnyArray, "*batch token"]
     generated: Bool[AnyArray, "*batch"]  # whether tokens that generation appends belong to it
     real: Bool[AnyArray, "*batch token"]  # all but padding, which `~` must not select
-    _find_patches: ClassVar[Any] = None  # set on the host alone: see `with_patches`
+    # These are set on the host alone: see `with_patches`.
+    _find_patches: ClassVar[Any] = None
+    _find_pieces: ClassVar[Any] = None
 
     @property
     def positions(self) -> Int[np.ndarray, "*batch slot"]:
@@ -65,8 +69,30 @@ class Group(struct.PyTreeNode):
         object.__setattr__(self, "_find_patches", find)
         return self
 
+    def with_pieces(self, find: Callable[[], list[str]] | None) -> Self:
+        # The text of a single prompt's tokens, for showing the group.
+        object.__setattr__(self, "_find_pieces", find)
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_find_patches"}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_find")}
+
+    def __repr__(self) -> str:
+        if not is_known(self.mask) or self.mask.ndim != 1:
+            return short_repr(self, mask=self.mask)
+        positions, unit = self.positions[self.positions >= 0], "position" if isinstance(self, PatchGroup) else "token"
+        text = f"{len(positions):,} of {counted(int(np.sum(self.real)), unit)}"
+        if len(positions):
+            text += f" at {ranges(positions)}"
+        if len(positions) and self._find_pieces is not None:
+            pieces = self._find_pieces()
+            text += f": {brief(as_text([pieces[position] for position in positions]))}"
+        return short_repr(self, text, "and any that are generated" if self.generated else "")
+
+    def _repr_html_(self) -> str | None:
+        if self._find_pieces is None or not is_known(self.mask):
+            return None
+        return display(repr(self), tokens_html(self._find_pieces(), self.positions.tolist()))
 
     def checked(self, name: str) -> Self:
         if not is_traced(self) and not np.all(np.any(self.mask, -1) | self.generated):
@@ -86,7 +112,7 @@ class Group(struct.PyTreeNode):
         return self._inverted().checked("made with ~")
 
     def _inverted(self) -> Self:
-        inverted = self.replace(mask=~self.mask & self.real, generated=~self.generated)
+        inverted = self.replace(mask=~self.mask & self.real, generated=~self.generated).with_pieces(self._find_pieces)
         return inverted.with_patches(lambda: self.any_patches()._inverted())
 
     def _joined(self, join: Callable[[Any, Any], Any], other: Group) -> Any:
@@ -95,10 +121,12 @@ class Group(struct.PyTreeNode):
         if self.real.shape != other.real.shape or not (is_traced(self, other) or np.array_equal(self.real, other.real)):
             raise InputError("These token groups come from different prompts. Combine groups of one prompt.")
         joined = self.replace(mask=join(self.mask, other.mask), generated=join(self.generated, other.generated))
-        return joined.with_patches(lambda: self.any_patches()._joined(join, other.any_patches()))
+        return joined.with_pieces(self._find_pieces).with_patches(
+            lambda: self.any_patches()._joined(join, other.any_patches())
+        )
 
 
-class PatchGroup(Group):
+class PatchGroup(Group, repr=False):
     """A set of the vision tower's positions. They count through all pictures and their tiles."""
 
     def any_patches(self) -> PatchGroup:
@@ -114,6 +142,9 @@ class Named(struct.PyTreeNode):
     """A group's name, or a function that makes it, until it meets a prompt."""
 
     selector: str | Callable[[Any], Group] = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        return repr(self.selector) if isinstance(self.selector, str) else name_of(self.selector)
 
 
 Where = Group | str | Callable[[Any], Group]
@@ -134,3 +165,13 @@ def as_group(value: object, argument: str, of_patches: bool) -> Group | Named | 
     if isinstance(value, PatchGroup) and not of_patches:
         raise InputError("A group of patches goes with a site such as vision_z. Here, give a group of tokens.")
     return value.patches if of_patches else value
+
+
+def group_summary(group: Any) -> str:
+    """For the repr of what holds a group: its name, or its size."""
+    if not isinstance(group, Group):
+        return "" if group is None else brief(group)
+    if not is_known(group.mask) or group.mask.ndim != 1:
+        return brief(group.mask)
+    size = counted(int(np.sum(group.mask)), "position" if isinstance(group, PatchGroup) else "token")
+    return size + " and the generated ones" * bool(group.generated)

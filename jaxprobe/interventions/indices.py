@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import Bool, Int
 
 from jaxprobe.errors import InputError
-from jaxprobe.util.arrays import AnyArray, as_array, is_traced, namespace
+from jaxprobe.util.arrays import AnyArray, as_array, is_known, is_traced, namespace
 
 Indices = Any  # an integer, a sequence or array of them, a slice, or None for all
 
@@ -18,6 +18,9 @@ class Sliced(struct.PyTreeNode):
 
     bounds: tuple[int | None, ...] = struct.field(pytree_node=False)
     rank: int = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        return repr(slice(*self.bounds))
 
 
 def as_indices(value: Indices, what: str, rank: int = 1) -> Int[AnyArray, "..."] | Sliced | None:
@@ -57,3 +60,8 @@ def check_range(indices: Int[AnyArray, "..."] | None, count: int, what: str) -> 
 
 def in_range(indices: Int[AnyArray, "..."] | None, count: int) -> Bool[AnyArray, ""]:
     return jnp.array(True) if indices is None else jnp.all((indices >= 0) & (indices < count))
+
+
+def listed_indices(indices: Any) -> Any:
+    """For a repr: as lists, unless they are traced or are no array."""
+    return np.squeeze(indices).tolist() if is_known(indices) else indices

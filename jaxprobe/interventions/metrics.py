@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxprobe.errors import InputError
 from jaxprobe.interventions.captures import Capture, Outputs
+from jaxprobe.util.text import short_repr
 
 Result = TypeVar("Result", covariant=True)
 
@@ -56,6 +57,9 @@ class Metric(Generic[Result]):
         """
         return self.function(baseline, baseline if edited is None else edited, *self.args)
 
+    def __repr__(self) -> str:
+        return short_repr(self, repr(self.name), capture=self.capture)
+
 
 @dataclass(frozen=True, eq=False)
 class PerPrompt(Generic[Result]):
@@ -91,6 +95,9 @@ class PerPrompt(Generic[Result]):
             That prompt's metric.
         """
         return self.build(prompt)
+
+    def __repr__(self) -> str:
+        return short_repr(self, repr(self.name))
 
 
 MetricLike = Metric | PerPrompt | Callable[[Outputs, Outputs], Any]

@@ -33,6 +33,7 @@ from jaxprobe.nn.layer import Past
 from jaxprobe.prompts.prompt import Batch, Prompt
 from jaxprobe.util.arrays import AnyArray, as_row
 from jaxprobe.util.lengths import length_bucket
+from jaxprobe.util.text import brief, counted, short_repr
 
 LogitsFunction = Callable[..., Any]  # of `(own)` or `(own, other)`, each `[vocabulary]`
 _FEW_ROWS = 16
@@ -57,6 +58,10 @@ class Generation:
     logprobs: Float[np.ndarray, " step"]
     truncated: bool
     seen: Captured
+
+    def __repr__(self) -> str:
+        seen = {"seen": self.seen} if self.seen.captured else {}
+        return short_repr(self, brief(self.text), counted(len(self.ids), "token"), truncated=self.truncated, **seen)
 
 
 class Request(NamedTuple):

@@ -18,6 +18,7 @@ from jaxprobe.errors import InputError
 from jaxprobe.interventions.captures import Capture, Outputs, Recording, as_recordings
 from jaxprobe.interventions.checks import check_after_prefix, check_edit, check_recording, fit_when_traced
 from jaxprobe.interventions.edits import Edit, Edits, as_edits
+from jaxprobe.interventions.sites import PROJECTOR_OUT, SITES, VISION
 from jaxprobe.model.binding import batch_axes, bind, in_stack, stack_at
 from jaxprobe.model.passes import Layers, Params, bind_decoder, only_row, prefix_cache
 from jaxprobe.model.tower import encode_with
@@ -29,7 +30,9 @@ from jaxprobe.nn.vit import BlockConfig
 from jaxprobe.prompts.prompt import AnyPrompt, Prompt
 from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.util.arrays import as_row, is_traced
+from jaxprobe.util.display import display, table_html
 from jaxprobe.util.lengths import length_bucket, suffix_bucket
+from jaxprobe.util.text import brief, counted, short_repr
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,23 @@ class Model:
         """The devices, along the axes `data` and `model`. It is None on one device."""
         return self.config.runtime.mesh
 
+    def __repr__(self) -> str:
+        config, vision = self.config, self.network.vision
+        tower = "" if vision is None else f"a vision tower of {counted(vision.sizes.layers, 'layer')}"
+        heads = f"{counted(config.layers, 'layer')} with {counted(sum(config.head_counts), 'head')} in all"
+        return short_repr(self, brief(self.name), heads, f"width {config.width}", tower)
+
+    def _repr_html_(self) -> str:
+        stacks: dict[str, Any] = {"decoder": self.config}
+        if self.network.vision is not None:
+            stacks["vision tower"] = self.vision_config
+        names = ("layers", "heads", "kv_heads", "head_size", "width", "mlp_width", "vocabulary", "context")
+        sizes = [(name, *(getattr(own, name, "") for own in stacks.values())) for name in names]
+        sites = [("decoder", ", ".join(name for name, site in SITES.items() if site.stack == "decoder"))]
+        if self.network.vision is not None:
+            sites += [("vision tower", f"the same but logits, with {VISION} before each"), ("projector", PROJECTOR_OUT)]
+        return display(f"Model {self.name}", table_html(("Size", *stacks), sizes), table_html(("Part", "Sites"), sites))
+
     def apply(self, params: Params, prompt: Prompt, edits: Edits = None, capture: Capture | None = None) -> Outputs:
         """Runs one forward pass, with edits and captures. It composes with `jit`, `vmap` and `grad`.
 
@@ -93,7 +113,8 @@ class Model:
         check_after_prefix(prompt.inputs.prefix, edits, recordings)
         inputs, seen = encode_with(self.network, params, prompt, edits, recordings)
         outputs = _forward(self.config, params, inputs, in_stack(edits, "decoder"), in_stack(recordings, "decoder"))
-        return outputs.replace(captured=outputs.captured | seen)
+        answers = () if prompt.host is None or prompt.is_batch else prompt.notes.answers
+        return outputs.replace(captured=outputs.captured | seen).with_answers(answers)
 
     def encode(self, params: Params, prompt: AnyPrompt) -> AnyPrompt:
         """Runs a prompt's pictures through the vision tower, so that later passes need not.

@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from jax.sharding import Mesh
 
+from jaxprobe.util.text import short_repr
+
 
 @dataclass(frozen=True)
 class Recurrence:
@@ -152,3 +154,7 @@ class DecoderConfig:
         if own := self.recurrence:
             rows += len(own.layers) * (3 * own.heads * own.head_size + 2 * own.key_heads * own.key_size)
         return self.width * (rows // self.layers + 3 * self.mlp_width)
+
+    def __repr__(self) -> str:
+        names = ("layers", "heads", "kv_heads", "head_size", "width", "mlp_width", "vocabulary", "context")
+        return short_repr(self, **{name: getattr(self, name) for name in names})

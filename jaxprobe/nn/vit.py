@@ -33,6 +33,7 @@ from jaxprobe.nn.ops import (
 )
 from jaxprobe.util.arrays import AnyArray, pad_to
 from jaxprobe.util.lengths import coarse_bucket
+from jaxprobe.util.text import short_repr
 
 QUERY_BLOCK = 1024
 _FEWEST_TOKENS = 32  # to which `Patches` are padded
@@ -105,6 +106,10 @@ class BlockConfig:
         if self.layer_scale:
             shapes |= dict.fromkeys(("attention_scale", "mlp_scale"), (width,))
         return shapes | self.norm_shapes("attention_norm") | self.norm_shapes("mlp_norm")
+
+    def __repr__(self) -> str:
+        names = ("layers", "heads", "head_size", "width", "mlp_width")
+        return short_repr(self, **{name: getattr(self, name) for name in names})
 
 
 def full_attention(

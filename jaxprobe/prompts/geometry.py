@@ -13,6 +13,7 @@ from PIL import Image
 
 from jaxprobe.errors import InputError, InputWarning, unknown
 from jaxprobe.nn.vit import VitConfig
+from jaxprobe.util.text import counted, short_repr
 
 Box = Sequence[float]  # left, top, right, bottom, in pixels of the upright picture
 THUMBNAIL = -1
@@ -135,6 +136,11 @@ class Geometry:
     @property
     def areas(self) -> Float[np.ndarray, " token"]:
         return (self.rectangles[:, 2:] - self.rectangles[:, :2]).prod(-1)
+
+    def __repr__(self) -> str:
+        tiles = counted(len(set(self.views[self.views != THUMBNAIL].tolist())), "tile")
+        views = tiles + " and a thumbnail" * (THUMBNAIL in self.views)
+        return short_repr(self, f"{counted(len(self.views), 'token')} in {views}", size=self.size)
 
 
 def _pixels(low: float, high: float, at_least_one: bool = False) -> slice:

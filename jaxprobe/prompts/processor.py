@@ -21,6 +21,7 @@ from jaxprobe.prompts.packing import pack
 from jaxprobe.prompts.prompt import Notes, PlacedImage, Prompt, overlapping, whole_words
 from jaxprobe.prompts.tokenising import TYPED, TextEncoder, Token
 from jaxprobe.util.notes import note
+from jaxprobe.util.text import short_repr
 
 _LONGEST_TOKEN = 128  # characters; lets a hopeless text be refused before it is tokenized
 _KEPT_LAYOUTS = 4  # questions about a picture, or about it and its corrupt twin, tend to come together
@@ -200,6 +201,9 @@ class Processor:
             )
         if len(set(map(tuple, replies))) < len(replies):
             raise InputError("Two answers have the same tokens. Give different answers.")
+
+    def __repr__(self) -> str:
+        return short_repr(self, "text only" if self._lay_out is None else "text and pictures", **vars(self.options))
 
 
 def _as_list(image: ImageLike | Sequence[ImageLike] | None) -> list[ImageLike]:

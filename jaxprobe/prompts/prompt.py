@@ -6,10 +6,11 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
 import numpy as np
+import xarray as xr
 from jaxtyping import Bool, Float, Int
 from PIL import Image
 
@@ -17,10 +18,17 @@ from jaxprobe.errors import InputError, unknown
 from jaxprobe.interventions.groups import Group, PatchGroup
 from jaxprobe.interventions.sites import TowerName, in_tower
 from jaxprobe.nn.inputs import PADDING, Inputs, Tokens
+from jaxprobe.prompts import labelled
 from jaxprobe.prompts.chat import Chat, Range
 from jaxprobe.prompts.geometry import Box, CroppedWarning, Geometry, ImageLayout, View
-from jaxprobe.util.arrays import AnyArray, namespace, pad_to
+from jaxprobe.util.arrays import AnyArray, is_known, namespace, pad_to
+from jaxprobe.util.display import display, picture_html, table_html, tokens_html
 from jaxprobe.util.notes import note
+from jaxprobe.util.text import brief, counted, short_repr
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Letters and digits of scripts that put spaces between words: all below the Thai block.
 _WORD = r"[^\W_\u0e00-\U0010ffff]"
@@ -50,6 +58,11 @@ class Notes:
     labels: Mapping[str, Bool[np.ndarray, " step"]]  # over the response's tokens
     extra: Mapping[str, Any]
     is_response: bool = False  # whether `answers` holds one whole response
+
+    @property
+    def question(self) -> str:
+        """All that the user wrote, without the template."""
+        return " ".join(self.text[start:end] for start, end in self.written)
 
     def placed(self, image: int | None) -> PlacedImage:
         count = len(self.images)
@@ -121,7 +134,28 @@ class Prompt:
         return cls(*children)
 
     def __repr__(self) -> str:
-        return f"Prompt(padded shape={getattr(self.tokens.ids, 'shape', None)})"
+        if self.host is None or not is_known(self.tokens.ids):
+            return short_repr(self, tokens=self.tokens.ids)
+        if self.is_batch:
+            return short_repr(self, f"{counted(len(self.host), 'prompt')}, padded to {self.tokens.length} tokens")
+        notes, inputs = self.notes, self.inputs
+        size = counted(len(self.pieces), "token")
+        if notes.images:
+            size += f", {np.sum(self.tokens.image_slot >= 0):,} of them for {counted(len(notes.images), 'picture')}"
+        stage = "prefilled" if inputs.prefix is not None else "encoded" if inputs.features is not None else ""
+        scored = {"response": notes.answers[0]} if notes.is_response else {"answers": list(notes.answers) or None}
+        return short_repr(self, brief(notes.question), size, stage, **scored)
+
+    def _repr_html_(self) -> str | None:
+        if self.host is None or not is_known(self.tokens.ids):
+            return None
+        if self.is_batch:
+            rows = [(row, own.question, len(own.images), ", ".join(own.answers)) for row, own in enumerate(self.host)]
+            return display(repr(self), table_html(("Row", "Question", "Pictures", "Answers"), rows))
+        notes, pieces = self.notes, self.asked_pieces
+        answers = table_html(["Response" if notes.is_response else "Answers"], [[own] for own in notes.answers])
+        pictures = (picture_html(placed.picture) for placed in notes.images)
+        return display(f"Prompt of {counted(len(pieces), 'token')}", tokens_html(pieces), *pictures, answers)
 
     @property
     def tokens(self) -> Tokens:
@@ -153,6 +187,11 @@ class Prompt:
         """The text of the token at each position, without the padding."""
         ids = np.asarray(self.tokens.ids)[np.asarray(self.tokens.branch) != PADDING]
         return self.notes.chat.tokenizer.batch_decode(ids[:, None].tolist())
+
+    @property
+    def asked_pieces(self) -> list[str]:
+        # `pieces` without the answers' tokens.
+        return self.pieces[: int(self.inputs.scoring.reads[0]) + 1]
 
     @property
     def all(self) -> Group:
@@ -300,7 +339,7 @@ class Prompt:
 
     def to_pixels(
         self,
-        values: Float[AnyArray, "... position"],
+        values: Float[AnyArray, "... position"] | xr.DataArray | xr.Dataset,
         *,
         image: int | None = None,
         view: View = "all",
@@ -310,17 +349,19 @@ class Prompt:
         """Draws a value for each position, such as a row of attention, as a heatmap over the picture.
 
         Where tiles and a thumbnail overlap, they add up. The coarser cells are scaled down by their area, so that
-        attention mass is kept.
+        attention mass is kept. The lens's values do not add up, so they are taken from the tiles alone.
 
         Args:
-            values: An array whose last axis runs over the prompt's positions. Any leading axes are averaged.
+            values: An array whose last axis runs over the prompt's positions, or a labelled result with a dimension
+                `position` or `cell`. Other axes are averaged. A whole dataset stands for its `effect`, or for the
+                lens's `top_probability`.
             image: Which picture, counted from 0. It is needed if the prompt has several.
             view: Whether to draw all tokens, or only those of the tiles or of the thumbnail.
             size: The width and height of the result. The default is the picture's.
-            tower: With `vision`, the last axis runs over the vision tower's positions instead.
+            tower: With `vision`, a plain array's last axis runs over the vision tower's positions.
 
         Returns:
-            The heatmap, as `[height, width]`. It is NaN where the model saw nothing.
+            The heatmap, as `[height, width]`. It is NaN where the model saw nothing, or a result has no value.
 
         Example:
             ```python
@@ -328,16 +369,62 @@ class Prompt:
             heatmap = prompt.to_pixels(seen.pattern[2, 1])  # layer 2, head 1
             ```
         """
-        placed, array = self.notes.placed(image), np.asarray(values, np.float32)
-        geometry, positions, length = self.geometry(image, tower=tower), placed.positions, array.shape[-1:]
+        found = self._token_values(values, image, view, tower)
+        return found.geometry.paint(found.values.mean(0), found.view, size)
+
+    def show(
+        self,
+        values: Float[AnyArray, "... position"] | xr.DataArray | xr.Dataset,
+        *,
+        image: int | None = None,
+        view: View = "all",
+        tower: TowerName = "decoder",
+        ax: Axes | None = None,
+    ) -> Figure:
+        """Draws attention, effects or the lens's words over the picture.
+
+        The picture turns grey, so that every colour on it is data. Rows that add up to 1 are taken for attention. The
+        title then gives their share on the picture, and the colours fade where that share is small.
+
+        Args:
+            values: As in `to_pixels`. A plain array's leading axes are averaged. A labelled result gets a panel for
+                each layer, or for six evenly spaced ones if it has more. Choose others with `.sel(layer=...)`.
+            image: Which picture, counted from 0. It is needed if the prompt has several.
+            view: Whether to draw all tokens, or only those of the tiles or of the thumbnail.
+            tower: With `vision`, a plain array's last axis runs over the vision tower's positions.
+            ax: Matplotlib axes to draw one panel in. By default, a new figure is made.
+
+        Returns:
+            The matplotlib figure. A notebook shows it, and its `savefig` writes PDF, SVG or PNG.
+
+        Example:
+            ```python
+            seen = model.apply(params, prompt, capture=jp.Capture(pattern=prompt.last))
+            prompt.show(seen.pattern[2, 1]).savefig("attention.pdf")
+            prompt.show(jp.logit_lens(model, params, prompt).sel(layer=2)).savefig("lens.pdf")
+            ```
+        """
+        from jaxprobe.reports.pictures import over_picture  # here, so that making prompts goes without matplotlib
+
+        if "example" in getattr(values, "dims", ()) and "examples" not in getattr(values, "data_vars", ()):
+            raise InputError("These values are for several prompts. Select this one's, as with .isel(example=0).")
+        return over_picture(self.notes.placed(image).picture, self._token_values(values, image, view, tower), ax)
+
+    def _token_values(self, values: Any, image: int | None, view: View, tower: TowerName) -> labelled.TokenValues:
+        placed, array = self.notes.placed(image), labelled.labelled_array(values)
+        if array is not None and "cell" in array.dims:  # image tokens, also where the tower was patched
+            tower = "decoder"
+        elif array is not None:
+            tower = array.attrs.get("tower", tower)
+        geometry, slots = self.geometry(image, tower=tower), np.asarray(self.tokens.image_slot)
         if tower == "vision":
             own = self._patches(lambda _, each: each is placed)
-            if length != own.mask.shape:
-                raise InputError(f"Expected a last axis over the tower's {len(own.mask)} positions: {array.shape}.")
-            positions = own.positions
-        elif length <= (positions[-1],):
-            raise InputError(f"Expected a last axis over the prompt's {self.tokens.length} positions: {array.shape}.")
-        return geometry.paint(array.reshape(-1, *length).mean(0)[positions], view, size)
+            tokens = labelled.Tokens(geometry, own.positions, len(own.mask), None)
+        else:
+            tokens = labelled.Tokens(geometry, placed.positions, self.tokens.length, slots)
+        return (
+            labelled.from_plain(values, tokens, view) if array is None else labelled.from_labelled(array, tokens, view)
+        )
 
     def deciding_step(self, count: int | None = None) -> int:
         # The index of the first token in which the first `count` answers differ; of a lone answer, the first that is
@@ -419,7 +506,10 @@ class Prompt:
         def patches(row: int, placed: PlacedImage) -> Bool[np.ndarray, " position"]:
             return placed.layout.patches_of(np.atleast_2d(mask)[row, placed.positions])
 
-        return group.with_patches(lambda: self._patches(patches))
+        has_text = self.host is not None and not self.is_batch
+        return group.with_patches(lambda: self._patches(patches)).with_pieces(
+            (lambda: self.pieces) if has_text else None
+        )
 
     def _patches(self, select: Callable[[int, PlacedImage], Bool[np.ndarray, " position"] | bool]) -> PatchGroup:
         rows = []
@@ -447,7 +537,7 @@ class Batch(Prompt):
     """Several prompts as one `Prompt` with a leading axis of rows. `jp.batch` makes one.
 
     Its token groups and its outputs have that axis too, and `jp.generate` returns a list for it. `pieces`, `extra`,
-    `geometry` and `to_pixels` need a single prompt.
+    `geometry`, `to_pixels` and `show` need a single prompt.
     """
 
 

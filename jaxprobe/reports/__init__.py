@@ -1,5 +1,5 @@
-"""The HTML report of a finished run, and its plots.
+"""Views of a result: matplotlib figures, and the page that is a run's report and a notebook's explorer.
 
-Plots are chosen from the shapes and names of a result's variables, so nothing here knows a command or a study. A study
-that needs figures of its own hands them in as a `figures.StudyPage`.
+What is drawn follows from the shapes and names of a result's variables, so nothing here knows a study. A study that
+needs figures and sentences of its own hands them in as a `figures.StudyPage`.
 """

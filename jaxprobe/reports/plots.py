@@ -1,213 +1,311 @@
-"""Heatmaps and line plots of a quantity, for the page and as files."""
+"""Lines and heatmaps of a result, as matplotlib figures."""
 
-import base64
-import io
 import math
-import textwrap
-import warnings
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-import matplotlib
 import numpy as np
-from jaxtyping import Float, UInt8
-from markupsafe import Markup
+import xarray as xr
+from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.colors import Colormap, to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-from PIL import Image
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from jaxprobe.reports.quantities import Quantity, is_text, labels, printable, shorten
-from jaxprobe.runs.views import image_bytes
+from jaxprobe.errors import InputError, unknown
+from jaxprobe.reports.figures import panels, plain
+from jaxprobe.reports.quantities import (
+    CONTROLS,
+    Quantity,
+    as_result,
+    caption,
+    dim_name,
+    is_by_example,
+    is_text,
+    labels,
+    pooled,
+    quantities,
+)
+from jaxprobe.reports.scales import Scale
+from jaxprobe.util.text import visible
 
-_STRONGEST = 10
-_LABEL_PITCH = 14  # pixels that one line of small text needs
-_ANNOTATION_LENGTH = 9
-_STYLE: Any = {
-    "svg.fonttype": "none",  # the browser draws the text, so every script has its glyphs
-    "svg.hashsalt": "jaxprobe",
-    "text.parse_math": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#8a919e",
-}
-_MOST_TICKS = 24
-_MOST_MARKERS = 60
-
-
-@dataclass(frozen=True)
-class Scale:
-    low: float
-    high: float
-    signed: bool
-
-    @classmethod
-    def covering(cls, values: Float[np.ndarray, "..."], signed: bool) -> Self:
-        """A signed scale is symmetric, so that white is always zero."""
-        finite = values[np.isfinite(values)].astype(float)
-        if signed:
-            largest = float(np.abs(finite).max(initial=0)) or 1.0
-            return cls(-largest, largest, signed)
-        high = float(finite.max()) if finite.size else 0.0
-        low = float(finite.min(initial=0))
-        return cls(low, high if high > low else low + 1, signed)
-
-    @property
-    def colormap(self) -> Colormap:
-        return matplotlib.colormaps["RdBu_r" if self.signed else "viridis"].with_extremes(bad="#b8bcc4")
-
-    @property
-    def gradient(self) -> str:
-        return f"linear-gradient(to right, {', '.join(map(to_hex, self.colormap(np.linspace(0, 1, 17))))})"
-
-    def paint(self, values: Float[np.ndarray, "*cells"]) -> UInt8[np.ndarray, "*cells 4"]:
-        return self.colormap((values.astype(float) - self.low) / (self.high - self.low), bytes=True)
+MOST_PANELS = 12
+_MOST_SERIES = 8
+_MOST_TICKS, _MOST_NAMES = 24, 80
+_MOST_MARKERS, _MOST_VECTOR_POINTS = 60, 2000
+_MOST_COLUMNS, _MOST_WORDS = 400, 1000  # of a heatmap's figure
+_UNORDERED = ("head", "kv_head", "neuron", "feature", "cell", "variant")  # a line between these would mean nothing
+_CONTROL_STYLES: dict[str, Any] = dict(zip(CONTROLS, ("--", ":"), strict=True))
+_GREY = "#6b7280"
+_RING: dict[str, Any] = {"marker": "o", "markersize": 7, "markerfacecolor": "none", "markeredgecolor": "black"}
 
 
-def data_uri(image: Image.Image, format: str = "png") -> str:
-    return f"data:image/{format};base64,{base64.b64encode(image_bytes(image, format)).decode()}"
+def plot(result: xr.DataArray | xr.Dataset, variable: str | None = None, *, ax: Axes | None = None) -> Figure:
+    """Draws a sweep's result, as the report does.
+
+    One dimension gives a line, two give a heatmap or a few lines, and three give panels. Intervals, significant cells
+    and controls are drawn where the result has them. Patching gets the clean and corrupt lines and the share restored.
+
+    Args:
+        result: What a sweep, the lens, `Study.summarise` or `jp.open_run` returns, or a part of it. The results of a
+            list of prompts are averaged.
+        variable: The name of the variable to draw. The default is the first that has one to three dimensions.
+        ax: Matplotlib axes to draw in, for a result that takes one panel. By default, a new figure is made.
+
+    Returns:
+        The matplotlib figure. A notebook shows it, and its `savefig` writes PDF, SVG or PNG.
+
+    Example:
+        ```python
+        figure = jp.plot(jp.sweep_patch(model, params, prompt, corrupt))
+        figure.savefig("patching.pdf")
+        ```
+    """
+    dataset = checked_result(result)
+    drawable = {str(own.values.name): own for own in quantities(dataset) if can_plot(own.values)}
+    if variable is not None and variable not in drawable and variable in dataset and can_plot(dataset[variable]):
+        drawable[variable] = Quantity(dataset[variable], {})
+    if not drawable:
+        raise InputError("Nothing here has one to three dimensions of numbers. Select a part, as with .sel(layer=3).")
+    if variable is not None and variable not in drawable:
+        raise unknown("variable to plot", variable, drawable)
+    quantity = drawable[variable or next(iter(drawable))]
+    if quantity.values.ndim == 3 and len(quantity.values) > MOST_PANELS:
+        dim = quantity.values.dims[0]
+        raise InputError(f"This would take {len(quantity.values)} panels. Select up to {MOST_PANELS} along {dim!r}.")
+    if "example" in result.dims and "example" not in dataset.dims:
+        mean = f"mean {quantity.label} over {int(dataset.examples)} prompts"
+        quantity = Quantity(quantity.values.assign_attrs(long_name=mean), quantity.companions, quantity.draws)
+    return draw(split_into_panels(quantity), Scale.covering(quantity.values.values, quantity.signed), ax)
 
 
-def heatmap(quantity: Quantity, scale: Scale) -> dict[str, Any]:
-    """What the template needs. The cells are one stretched image, which keeps very wide maps light."""
+def checked_result(result: object) -> xr.Dataset:
+    if not isinstance(result, xr.DataArray | xr.Dataset):
+        hint = "Pass its `scores`." if hasattr(result, "scores") else "For values over a picture, use prompt.show."
+        raise InputError(f"Expected a labelled result, such as a sweep returns, not {type(result).__name__}. {hint}")
+    return as_result(result)
+
+
+def can_plot(array: xr.DataArray) -> bool:
+    return 1 <= array.ndim <= 3 and array.size > 0 and not is_text(array) and not is_by_example(array)
+
+
+def split_into_panels(quantity: Quantity) -> dict[str, Quantity]:
+    """By title, each with one or two dimensions."""
     array = quantity.values
-    rows, columns = (labels(array, dim) for dim in array.dims)
-    text = quantity.companions.get("text")
-    width = 60 if text is not None else int(np.clip(600 // len(columns), _LABEL_PITCH, 56))
-    height = int(np.clip(520 // len(rows), 16, 34))
-    colours = scale.paint(array.values)
-    dark = colours[..., :3] @ [0.299, 0.587, 0.114] < 140
-    marked = np.argwhere(quantity.companions["significant"].values if "significant" in quantity.companions else [[]])
-    written = np.ndenumerate(text.values) if text is not None else ()
-    row_name, column_name = map(printable, array.dims)
-    return {
-        "kind": "heatmap",
-        "row_name": row_name,
-        "column_name": column_name,
-        "rows": [shorten(label, 28) for label in rows],
-        "columns": [shorten(label, 18) for label in columns],
-        "upright": max(map(len, columns)) * 6.5 <= width,
-        "cell_width": width,
-        "cell_height": height,
-        "image": data_uri(Image.fromarray(colours)),
-        "marks": [(row, column, dark[row, column]) for row, column in marked],
-        "texts": [(*cell, dark[cell], shorten(printable(word), _ANNOTATION_LENGTH)) for cell, word in written],
-        "scale": scale,
-        "hover": {
-            "rows": [f"{row_name} {label}" for label in rows],
-            "columns": [f"{column_name} {label}" for label in columns],
-            "fields": quantity.fields(),
-        },
+    if array.ndim < 3:
+        return {"": quantity}
+    names = labels(array, array.dims[0])[:MOST_PANELS]
+    return {f"{dim_name(array, array.dims[0])} {name}": quantity.panel(index) for index, name in enumerate(names)}
+
+
+def as_lines(quantity: Quantity) -> Quantity | None:
+    """The quantity as [x] or [series, x] with x ascending, if lines suit it better than a heatmap."""
+    if quantity.values.ndim == 1:
+        dim = str(quantity.values.dims[0])
+        return (
+            quantity if is_text(quantity.values[dim]) else quantity.isel(**{dim: quantity.values[dim].values.argsort()})
+        )
+    if "text" in quantity.companions:
+        return None
+    for turned in (quantity, quantity.transposed()):
+        series, x = (turned.values[dim] for dim in turned.values.dims)
+        if (is_text(series) or series.name == "strength") and series.size <= _MOST_SERIES and not is_text(x):
+            if x.size == 1 and quantity.draws is None:  # the series would hide each other
+                return as_lines(turned.isel(**{str(x.name): 0}))
+            return turned.isel(**{str(x.name): x.values.argsort()})
+    return None
+
+
+def is_listed(lines: Quantity) -> bool:
+    """Whether its steps are names, which are listed down the side."""
+    return is_text(lines.values[lines.values.dims[-1]])
+
+
+def is_unordered(lines: Quantity) -> bool:
+    return is_listed(lines) or lines.values.dims[-1] in _UNORDERED
+
+
+def steps_of(lines: Quantity) -> Float[np.ndarray, " step"]:
+    steps = lines.values[lines.values.dims[-1]]
+    return np.arange(steps.size, dtype=float) if is_listed(lines) else steps.values.astype(float)
+
+
+def series_of(lines: Quantity) -> dict[str, Quantity]:
+    array = lines.values
+    if array.ndim == 1:
+        return {"": lines}
+    named = "" if is_text(array[array.dims[0]]) else f"{dim_name(array, array.dims[0])} "
+    return {named + name: lines.panel(index) for index, name in enumerate(labels(array, array.dims[0]))}
+
+
+def draw(titled: dict[str, Quantity], scale: Scale, ax: Axes | None = None) -> Figure:
+    """A panel for each title. They share the scale of their values."""
+    first = next(iter(titled.values()))
+    lines = as_lines(first)
+    if lines is None:
+        rows, columns = first.values.shape
+        size = np.clip(1.4 + 0.2 * columns, 3, 9), np.clip(1.2 + 0.11 * rows, 2.2, 7)
+        if _has_words(first):
+            size = max(2.4, 1 + 0.62 * columns), 1.6 + 0.16 * rows
+    else:
+        size = 5.2, np.clip(0.7 + 0.2 * lines.values.size, 1.2, 17) if is_listed(lines) else 2.9
+    figure, axes = panels(len(titled), max(1, int(11 // size[0])), *size, ax)
+    for own, (title, quantity) in zip(axes, titled.items(), strict=True):
+        own.set_title(plain(title, 60), fontsize="medium")
+        if (lines := as_lines(quantity)) is None:
+            image = _heatmap(own, quantity, scale)
+        else:
+            legend = _lines(own, lines)
+    if lines is None:
+        bar = figure.colorbar(image, ax=axes, label=plain(first.label, 80, max(24, int(11 * size[1]))), pad=0.03)
+        if len(titled) == 1 and (gap := _gap(first)):
+            bar.set_label(plain(f"{first.label} (and {caption(first.companions['share'])})", 80, int(12 * size[1])))
+            bar.formatter = FuncFormatter(lambda value, _: f"{value:g} ({value / gap:z.0%})")
+        return figure
+    if len(axes) > 1 and not is_listed(lines):
+        low, high = np.transpose([own.get_ylim() for own in axes])
+        for own in axes:
+            own.set_ylim(low.min(), high.max())
+    if legend and ax is not None:
+        ax.legend(legend.values(), legend, frameon=False)
+    elif legend:
+        columns = max(1, min(len(legend), int(figure.get_figwidth() // (0.6 + 0.08 * max(map(len, legend))))))
+        figure.legend(list(legend.values()), list(legend), loc="outside upper center", ncols=columns, frameon=False)
+    return figure
+
+
+def _gap(quantity: Quantity) -> float | None:
+    """What a patch's effect is a share of."""
+    if "share" not in quantity.companions or np.isnan(quantity.flat("share")).all():
+        return None
+    unpatched, source = _patch_ends(quantity)
+    return source - unpatched
+
+
+def _patch_ends(quantity: Quantity) -> tuple[float, float]:
+    """The metric of the run that is patched, and of the one whose activations it gets."""
+    clean, corrupt = (float(quantity.flat(role)[0]) for role in ("clean", "corrupt"))
+    unpatched = np.nanmean(quantity.flat("patched") - quantity.values.values.ravel())
+    return (corrupt, clean) if abs(unpatched - corrupt) <= abs(unpatched - clean) else (clean, corrupt)
+
+
+def _has_words(quantity: Quantity) -> bool:
+    return "text" in quantity.companions and quantity.values.size <= _MOST_WORDS and quantity.values.shape[1] <= 30
+
+
+def _heatmap(axes: Axes, quantity: Quantity, scale: Scale) -> Any:
+    array = quantity.values
+    values, (rows, columns) = array.values.astype(float), array.shape
+    style: dict[str, Any] = {"vmin": scale.low, "vmax": scale.high, "aspect": "auto", "interpolation": "nearest"}
+    extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
+    image = axes.imshow(pooled(values, _MOST_COLUMNS), scale.colormap, extent=extent, **style)
+    for axis, dim in zip((axes.yaxis, axes.xaxis), array.dims, strict=True):
+        names = [plain(label, 18) for label in labels(array, dim)]
+        are_words = not all(name.isdecimal() for name in names)
+        most = 45 if are_words else 16 if max(map(len, names)) < 3 else 8
+        step = math.ceil(len(names) / most)
+        axis.set_ticks(range(0, len(names), step), names[::step])
+        axis.set_label_text(plain(dim_name(array, dim), 40))
+        if axis is axes.xaxis and are_words and columns * max(map(len, names)) > 30:
+            axis.set_tick_params(labelrotation=90)
+    if "significant" in quantity.companions:
+        down, across = np.nonzero(quantity.companions["significant"].values == 1)
+        axes.scatter(across, down, s=22, color="black", edgecolors="white", linewidths=0.8)
+    if _has_words(quantity):
+        dark = is_dark(scale, values)
+        for (row, column), word in np.ndenumerate(quantity.companions["text"].values):
+            colour = "white" if dark[row, column] else "black"
+            axes.text(
+                column, row, plain(visible(word), 9), color=colour, ha="center", va="center", size=7, in_layout=False
+            )
+    return image
+
+
+def is_dark(scale: Scale, values: Float[np.ndarray, "*cells"]) -> np.ndarray:
+    return scale.paint(values)[..., :3] @ [0.299, 0.587, 0.114] < 140
+
+
+def _lines(axes: Axes, lines: Quantity) -> dict[str, Any]:
+    """Returns the legend's entries."""
+    array, x, listed = lines.values, steps_of(lines), is_listed(lines)
+    dim, is_patch = array.dims[-1], "clean" in lines.companions
+    steps, values = (axes.yaxis, axes.xaxis) if listed else (axes.xaxis, axes.yaxis)
+    level = axes.axvline if listed else axes.axhline
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_axisbelow(True)
+    values.grid(color="#e6e8ec")
+    # A patch's interval is that of its effect, which is paired by example, around the patched value.
+    offset = _patch_ends(lines)[0] if is_patch else 0
+    legend = {
+        plain(name, 24): _series(axes, series, x, offset, f"C{index}")
+        for index, (name, series) in enumerate(series_of(lines).items())
     }
-
-
-def strongest_cells(quantity: Quantity) -> dict[str, Any]:
-    """The cells furthest from zero, or the highest ones on a sequential scale."""
-    array = quantity.values
-    values = array.values.astype(float).ravel()
-    order = np.argsort(-(np.abs(values) if quantity.signed else values), kind="stable")[:_STRONGEST]
-    rows, columns = (labels(array, dim) for dim in array.dims)
-    fields = quantity.fields()
-    return {
-        "columns": [*map(printable, array.dims), *fields],
-        "rows": [
-            [rows[cell // len(columns)], columns[cell % len(columns)], *(field[cell] for field in fields.values())]
-            for cell in order
-            if not np.isnan(values[cell])
-        ],
+    legend.pop("", None)
+    legend |= {
+        f"{role} directions": Line2D([], [], color=_GREY, linestyle=style)
+        for role, style in _CONTROL_STYLES.items()
+        if role in lines.companions
     }
+    if lines.draws is not None and array.dims == ("set", "k"):
+        for control in lines.draws.control.values:
+            colour = f"C{array.set.values.tolist().index(control)}" if control in array.set.values else _GREY
+            drawn = lines.draws.sel(control=control, k=array.k).transpose("k", "draw")
+            axes.plot(x, drawn, color=colour, alpha=0.35, linewidth=0.6, marker="_" * (len(x) == 1), zorder=1)
+    if "significant" in lines.companions and (lines.flat("significant") == 1).any():
+        legend["significant"] = Line2D([], [], linestyle="", **_RING)
+    label = caption(lines.companions["patched"]).partition(", ")[0] if is_patch else lines.label
+    values.set_label_text(plain(label, 80, 60 if listed else 32))
+    steps.set_label_text(plain(dim_name(array, dim), 40))
+    if is_patch:
+        for role, style in (("clean", "--"), ("corrupt", ":")):
+            legend[f"{role} prompt"] = level(lines.flat(role)[0], color="black", linestyle=style, linewidth=1)
+        if gap := _gap(lines):
+            functions = (lambda own: (own - offset) / gap, lambda own: own * gap + offset)
+            shares = (
+                axes.secondary_xaxis("top", functions).xaxis
+                if listed
+                else axes.secondary_yaxis("right", functions).yaxis
+            )
+            shares.set_major_formatter(PercentFormatter(1, decimals=0))
+            shares.set_label_text(caption(lines.companions["share"]))
+    elif lines.signed:
+        level(0, color="#8a919e", linewidth=0.8, zorder=1)
+    names = labels(array, dim)
+    if listed or any(other.dims == (dim,) and is_text(other) for other in array.coords.values()):
+        stride = math.ceil(len(x) / (_MOST_NAMES if listed else _MOST_TICKS))
+        ticks = [plain(name, 30 if listed else 18) for name in names[::stride]]
+        steps.set_ticks(x[::stride], ticks, rotation=0 if listed or sum(map(len, ticks)) < 24 else 90)
+    elif array[dim].dtype.kind in "iu":
+        steps.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    if listed:
+        axes.set_ylim(len(x) - 0.5, -0.5)
+    return legend
 
 
-def heatmap_png(quantity: Quantity, scale: Scale, title: str) -> bytes:
-    array = quantity.values
-    height, width = array.shape
-    size = (np.clip(3 + 0.22 * width, 6, 18), np.clip(2 + 0.16 * height, 3, 10))
-    buffer = io.BytesIO()
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # tokens come in every script; the page shows them all
-        figure = Figure(figsize=size, layout="constrained")
-        axes = figure.add_subplot()
-        style: dict[str, Any] = {"cmap": scale.colormap, "vmin": scale.low, "vmax": scale.high}
-        image = axes.imshow(array.values.astype(float), aspect="auto", interpolation="nearest", **style)
-        figure.colorbar(image, label=shorten(quantity.name, 40), pad=0.02)
-        for axis, dim, inches in zip((axes.yaxis, axes.xaxis), array.dims, size[::-1], strict=True):
-            names = [shorten(label, 18) for label in labels(array, dim)]
-            step = 1 if is_text(array[dim]) and len(names) < 60 else math.ceil(len(names) / (4 * inches))
-            axis.set_ticks(range(0, len(names), step), names[::step])
-            axis.set_label_text(printable(dim))
-            if axis is axes.xaxis and max(map(len, names)) > 4:
-                axis.set_tick_params(labelrotation=90)
-        if "significant" in quantity.companions:
-            rows, columns = np.nonzero(quantity.companions["significant"].values)
-            axes.scatter(columns, rows, s=14, color="black", edgecolors="white", linewidths=0.6)
-        axes.set_title(textwrap.fill(shorten(title, 200), int(9 * size[0])))
-        figure.savefig(buffer, format="png", dpi=130)
-    return buffer.getvalue()
+def _series(axes: Axes, series: Quantity, x: Float[np.ndarray, " step"], offset: float, colour: str) -> Any:
+    listed, joined = is_listed(series), not is_unordered(series) and len(x) > 1
 
+    def line(y: np.ndarray, at: Any = slice(None), **style: Any) -> Any:
+        pair = x[at], y[at].astype(float) + offset
+        return axes.plot(*(pair[::-1] if listed else pair), rasterized=len(x) > _MOST_VECTOR_POINTS, **style)[0]
 
-def line_plot(quantity: Quantity) -> dict[str, Any]:
-    """What the template needs for a quantity [x] or [series, x]."""
-    array = quantity.values
-    dim = array.dims[-1]
-    steps = labels(array, dim)
-    named = is_text(array[dim])
-    x = np.arange(len(steps), dtype=float) if named else array[dim].values.astype(float)
-    series = [quantity] if array.ndim == 1 else [quantity.panel(index) for index in range(len(array))]
-    names = labels(array, array.dims[0]) if array.ndim == 2 else [""]
-    buffer = io.StringIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(7.5, 3.3), layout="constrained")
-        axes = figure.add_subplot()
-        axes.patch.set_gid("plot-area")
-        axes.grid(axis="y", color="#e6e8ec")
-        axes.set_axisbelow(True)
-        axes.set(xlabel=printable(dim), ylabel=shorten(quantity.name, 40))
-        lines = [_draw(axes, one, x, f"C{index}", joined=not named) for index, one in enumerate(series)]
-        if array.ndim == 2:
-            legend = [shorten(name, 24) for name in names]
-            figure.legend(lines, legend, title=printable(array.dims[0]), loc="outside right upper", frameon=False)
-        if named or any(other.dims == (dim,) and is_text(other) for other in array.coords.values()):
-            stride = math.ceil(len(x) / _MOST_TICKS)
-            ticks = [shorten(step, 18) for step in steps[::stride]]
-            axes.set_xticks(x[::stride], ticks, rotation=90 if len(ticks) * max(map(len, ticks)) > 80 else 0)
-            axes.set_xlim(x.min() - 0.5, x.max() + 0.5)
-        elif array[dim].dtype.kind in "iu":
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if axes.get_ylim()[0] < 0 < axes.get_ylim()[1]:
-            axes.axhline(0, color="#8a919e", linewidth=0.8, zorder=1)
-        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    left, right = axes.get_xlim()
-    svg = buffer.getvalue()
-    return {
-        "kind": "lines",
-        "svg": Markup(svg[svg.index("<svg") :]),  # matplotlib has escaped the text in it
-        "hover": {
-            "columns": [f"{printable(dim)} {step}" for step in steps],
-            "x": np.nan_to_num((x - left) / (right - left)).round(5).tolist(),
-            "fields": {
-                f"{name}: {field}" if name else field: texts
-                for name, one in zip(names, series, strict=True)
-                for field, texts in one.fields().items()
-            },
-        },
-    }
-
-
-def _draw(axes: Axes, series: Quantity, x: Float[np.ndarray, " steps"], colour: str, joined: bool) -> Any:
-    order = np.argsort(x)
-    x, y = x[order], series.values.values[order].astype(float)
-    marker = "o" if len(x) <= _MOST_MARKERS or not joined else ""
-    (line,) = axes.plot(x, y, color=colour, marker=marker, markersize=3.5, linestyle="-" if joined else "")
+    y, marker = series.values.values, "o" if len(x) <= _MOST_MARKERS or not joined else ""
+    drawn = line(y, color=colour, marker=marker, markersize=3 if joined else 4, linestyle="-" if joined else "")
+    for role, style in _CONTROL_STYLES.items():
+        if role in series.companions:
+            line(
+                series.flat(role),
+                color=colour,
+                linestyle=style if joined else "",
+                marker="" if joined else "x",
+                linewidth=1,
+            )
     if series.has_interval:
-        low, high = (series.companions[role].values[order] for role in ("low", "high"))
-        if joined and len(x) > 1:
+        low, high = (series.flat(role) + offset for role in ("low", "high"))
+        if joined:
             axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0, gid="interval")
         else:
-            axes.vlines(x, low, high, color=colour, gid="interval")
+            (axes.hlines if listed else axes.vlines)(x, low, high, color=colour, gid="interval")
     if "significant" in series.companions:
-        marked = series.companions["significant"].values[order].astype(bool)
-        axes.plot(x[marked], y[marked], "o", markersize=8, markerfacecolor="none", markeredgecolor="black")
-    return line
+        line(y, series.flat("significant") == 1, linestyle="", **_RING)
+    return drawn

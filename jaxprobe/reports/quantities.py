@@ -1,24 +1,46 @@
-"""The naming conventions that tie a variable to its interval, its test and its annotation."""
+"""The naming conventions that tie a variable to its interval, its test, its controls and its words."""
 
-import re
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Float, Int
 
+from jaxprobe.runs.summaries import SPLIT
+from jaxprobe.sweeps.effects import OF_ESTIMATES
+from jaxprobe.sweeps.sweep import as_dataset
+from jaxprobe.util.text import printable, share_in_words, visible
+
+CONTROLS = ("random", "orthogonal")
 _STATISTICS = ("low", "high", "p_adjusted", "significant")
-# Characters that are invisible, that reorder their neighbours, or that XML and UTF-8 cannot hold.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_ENDS = ("clean", "corrupt", "patched")
+_LEAST_GAP = 1e-4  # between the clean and the corrupt metric, below which a share of it would be rounding
+# For the names that results give no `long_name`, or one that is no label for their values.
+_WORDS = {
+    "answer": "reply",
+    "edited_answer": "edited reply",
+    "cell": "image token",
+    "kv_head": "key-value head",
+    "controls": "effect of each control",
+    "heads": "chosen head",
+    "top_probability": "probability of the likeliest next token",
+    "top_token": "likeliest next token",
+}
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """A variable, with its same-shaped companions by role: low, high, p_adjusted, significant, exact and text."""
+    """A variable, with companions of its shape by their role.
+
+    The roles are low, high, p_adjusted, significant, exact and text; for steering, random and orthogonal; and for
+    patching, clean, corrupt, patched and, where the two prompts clearly differ, share.
+    """
 
     values: xr.DataArray
     companions: dict[str, xr.DataArray]
+    draws: xr.DataArray | None = None  # of a head set's curve, the effect of each control set
 
     @property
     def name(self) -> str:
@@ -29,6 +51,11 @@ class Quantity:
         return caption(self.values)
 
     @property
+    def label(self) -> str:
+        """For an axis or a column: the caption without its qualifications."""
+        return self.caption.partition(", ")[0]
+
+    @property
     def signed(self) -> bool:
         return bool(self.values.attrs.get("signed", True))
 
@@ -36,61 +63,143 @@ class Quantity:
     def has_interval(self) -> bool:
         return {"low", "high"} <= self.companions.keys() and bool(self.companions["low"].notnull().any())
 
+    def isel(self, **indices: Any) -> Self:
+        own = {role: array.isel(indices) for role, array in self.companions.items()}
+        return replace(self, values=self.values.isel(indices), companions=own)
+
     def panel(self, index: int) -> Self:
-        return type(self)(self.values[index], {role: array[index] for role, array in self.companions.items()})
+        return self.isel(**{str(self.values.dims[0]): index})
 
     def transposed(self) -> Self:
-        return type(self)(self.values.T, {role: array.T for role, array in self.companions.items()})
+        return replace(self, values=self.values.T, companions={role: own.T for role, own in self.companions.items()})
+
+    def flat(self, role: str) -> np.ndarray:
+        return self.companions[role].values.ravel()
+
+    def ranked(self) -> Int[np.ndarray, " cell"]:
+        """The cells that have a value: the furthest from zero first, or on an unsigned scale the highest."""
+        values = self.values.values.astype(float).ravel()
+        order = np.argsort(-(np.abs(values) if self.signed else values), kind="stable")
+        return order[~np.isnan(values[order])]
+
+    def place(self, cell: int) -> str:
+        """As in "layer 20, head 3"."""
+        indices = zip(self.values.dims, np.unravel_index(cell, self.values.shape), strict=True)
+        return ", ".join(f"{dim_name(self.values, dim)} {labels(self.values, dim)[index]}" for dim, index in indices)
 
     def fields(self) -> dict[str, list[str]]:
         """What there is to say about each cell, in row-major order; empty where there is nothing."""
-        flat = {role: array.values.ravel() for role, array in self.companions.items()}
-        fields = {self.name: [show(value) for value in self.values.values.ravel()]}
+        flat = {role: self.flat(role) for role in self.companions}
+        fields = {self.label: [show(value) for value in self.values.values.ravel()]}
+        if "text" in flat:
+            fields[caption(self.companions["text"])] = [visible(text) for text in flat["text"]]
         if self.has_interval:
             fields["95% interval"] = [
                 "" if np.isnan(low) else f"{show(low)} to {show(high)}"
                 for low, high in zip(flat["low"], flat["high"], strict=True)
             ]
         if "p_adjusted" in flat and not np.isnan(flat["p_adjusted"]).all():
-            fields["adjusted p"] = ["" if np.isnan(p) else show(p) for p in flat["p_adjusted"]]
+            fields["corrected p"] = ["" if np.isnan(p) else show(p) for p in flat["p_adjusted"]]
         if "significant" in flat and flat["significant"].any():
-            fields["significant"] = ["yes" if flag else "" for flag in flat["significant"]]
-        if "exact" in flat:
-            fields["exact"] = [show(value) for value in flat["exact"]]
-        if "text" in flat:
-            fields[printable(self.companions["text"].name)] = [printable(text) for text in flat["text"]]
+            fields["significant"] = ["yes" if flag == 1 else "" for flag in flat["significant"]]
+        if "share" in flat:
+            fields[caption(self.companions["share"])] = [
+                "" if np.isnan(own) else share_in_words(own) for own in flat["share"]
+            ]
+        for role in (own for own in CONTROLS if own in flat):
+            fields[f"{role} directions"] = [show(value) for value in flat[role]]
+        if "exact" in flat and not flat["exact"].all():
+            fields["measured"] = [
+                "exactly" if own == 1 else "in part" if own else "no, estimated" for own in flat["exact"]
+            ]
         return fields
 
 
+def as_result(result: xr.DataArray | xr.Dataset) -> xr.Dataset:
+    """A sweep's result as a run stores one. That of a list of prompts is averaged, with a note."""
+    dataset = as_dataset(result).drop_vars(OF_ESTIMATES, errors="ignore")
+    by_example = [name for name, own in dataset.items() if "example" in own.dims and not is_text(own)]
+    if not by_example or "examples" in dataset or "manifest" in dataset.attrs:
+        return dataset
+    means = dataset[by_example].astype(float).mean("example", keep_attrs=True)
+    return dataset.drop_dims("example").merge(means, compat="no_conflicts").assign(examples=dataset.sizes["example"])
+
+
 def quantities(dataset: xr.Dataset) -> list[Quantity]:
-    """Every variable that is not a companion of another, in the dataset's order."""
-    found: list[Quantity] = []
+    """Every variable that is no companion of another, in the dataset's order."""
+    found, taken = [], set()
     for name, values in dataset.data_vars.items():
-        names: dict[str, Hashable] = {role: role if name == "effect" else f"{name}_{role}" for role in _STATISTICS}
-        names["text"] = next(iter(dataset.filter_by_attrs(annotates=name).data_vars), None)
-        names["exact"] = "exact" if name in ("effect", "patched") else None
+        names = _companion_names(dataset, str(name))
         companions = {
             role: dataset[other].transpose(*values.dims)
             for role, other in names.items()
             if other in dataset.data_vars and set(dataset[other].dims) == set(values.dims) and not is_text(values)
         }
-        found.append(Quantity(values, companions))
-    taken = {array.name for quantity in found for array in quantity.companions.values()}
+        taken |= {own.name for own in companions.values()}
+        prefix = str(name).removesuffix("effect")
+        if "patched" in companions and {f"{prefix}clean", f"{prefix}corrupt"} <= set(dataset):
+            companions |= _patching(dataset, prefix, values)
+        draws = None
+        if str(name) in ("curve", "advantage") and {"set", "control", "k"} <= set(dataset.dims):
+            values = values.assign_coords(k=dataset.k.assign_attrs(long_name="heads ablated together"))
+            draws = dataset.get("controls") if name == "curve" else None
+        found.append(Quantity(values, companions, draws))
+        taken |= set() if draws is None else {"controls"}
+    # A companion's own interval is not drawn either.
+    taken |= {f"{name}_{role}" for name in taken for role in _STATISTICS}
     return [quantity for quantity in found if quantity.values.name not in taken]
 
 
+def _companion_names(dataset: xr.Dataset, name: str) -> dict[str, Hashable]:
+    names: dict[str, Hashable] = {role: role if name == "effect" else f"{name}_{role}" for role in _STATISTICS}
+    names["text"] = next(iter(dataset.filter_by_attrs(annotates=name).data_vars), None)
+    if name in ("effect", f"{SPLIT}_effect"):
+        names |= {role: name.removesuffix("effect") + role for role in ("exact", "patched", *CONTROLS)}
+    return names
+
+
+def _patching(dataset: xr.Dataset, prefix: str, effect: xr.DataArray) -> dict[str, xr.DataArray]:
+    clean, corrupt, patched = (dataset[prefix + name].broadcast_like(effect).transpose(*effect.dims) for name in _ENDS)
+    unpatched = patched - effect
+    restores = bool(np.abs(unpatched - corrupt).sum() <= np.abs(unpatched - clean).sum())
+    gap = clean - corrupt if restores else corrupt - clean
+    least = _LEAST_GAP
+    if {"clean_per_example", "corrupt_per_example"} <= set(dataset) and dataset.sizes["example"] > 1:
+        gaps = (dataset.clean_per_example - dataset.corrupt_per_example).values
+        least = max(least, 2 * gaps.std(ddof=1) / np.sqrt(len(gaps)))  # or the mean gap may as well be zero
+    share = effect / gap.where(np.abs(gap) > least)
+    share = share.drop_attrs().assign_attrs(long_name="share restored" if restores else "share lost")
+    return {"clean": clean, "corrupt": corrupt} | ({"share": share} if share.notnull().any() else {})
+
+
+def is_by_example(array: xr.DataArray) -> bool:
+    return any(str(dim).endswith("example") for dim in array.dims)  # held-out ones too
+
+
 def is_text(array: xr.DataArray) -> bool:
-    return array.dtype.kind in "UO"
+    return array.dtype.kind in "UOT"
 
 
 def caption(array: xr.DataArray) -> str:
-    return printable(array.attrs.get("long_name") or str(array.name).replace("_", " "))
+    name = str(array.name).removesuffix("_per_example")
+    given = None if name == "top_probability" else array.attrs.get("long_name")
+    return printable(given or _WORDS.get(name) or name.replace("_", " "))
+
+
+def dim_name(array: xr.DataArray, dim: Hashable) -> str:
+    return caption(array[dim])
 
 
 def labels(array: xr.DataArray, dim: Hashable) -> list[str]:
     """The name of each step along a dimension: its coordinate, then any text coordinate such as the token."""
-    others = [other for name, other in array.coords.items() if name != dim and other.dims == (dim,) and is_text(other)]
-    return [" ".join(map(show, step)) for step in zip(*(one.values for one in (array[dim], *others)), strict=True)]
+    names = [show(own) for own in array[dim].values]
+    if dim in ("set", "control"):
+        names = [own.replace("_", " ") for own in names]
+    for name, other in array.coords.items():
+        if name != dim and other.dims == (dim,) and is_text(other):
+            texts = map(visible if name == "token" else show, other.values)
+            names = [f"{own} {text}" for own, text in zip(names, texts, strict=True)]
+    return names
 
 
 def show(value: Any) -> str:
@@ -103,9 +212,10 @@ def show(value: Any) -> str:
     return printable(value)
 
 
-def printable(value: Any) -> str:
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
-
-
-def shorten(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 1]}…"
+def pooled(values: Float[np.ndarray, "row column"], most: int) -> Float[np.ndarray, "row fewer"]:
+    """At most so many columns, each the largest in size of those that it stands for, so that no peak is dropped."""
+    if values.shape[1] <= most:
+        return values
+    starts = np.linspace(0, values.shape[1], most, endpoint=False).astype(int)
+    low, high = np.fmin.reduceat(values, starts, 1), np.fmax.reduceat(values, starts, 1)
+    return np.where(-low > high, low, high)

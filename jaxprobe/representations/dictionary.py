@@ -30,6 +30,7 @@ from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.representations.coder import Coder
 from jaxprobe.representations.dictionary_files import Stored, find_weights, read_dictionary
 from jaxprobe.representations.hook_names import UNGAINED, find_site
+from jaxprobe.sweeps.descriptions import described
 from jaxprobe.sweeps.effects import marked, tokens_name
 from jaxprobe.sweeps.estimates import Estimate
 from jaxprobe.sweeps.methods import over_prompts_by, sweep_by
@@ -287,7 +288,10 @@ def sweep_features(
             return np.asarray(_ablation_estimates(dictionary.coder, *by_token, group.mask))[listed]
 
         swept = sweep_by(how, context, [numbered(edits)], metric, {"feature": listed.tolist()}, by_cell)
-        return then(swept, lambda result: marked(result, site).assign_attrs(at=tokens_name(context.prompt, at, site)))
+        name = tokens_name(context.prompt, at, site)
+        return then(
+            swept, lambda own: described(marked(own, site), "features", at=name, site=site).assign_attrs(at=name)
+        )
 
     return over_prompts_by(how, model, params, start, options, prompt)
 

@@ -16,6 +16,7 @@ from jaxprobe.model.model import Model
 from jaxprobe.runs.statistics import RATE, Groups, caveats, pooled_mean
 from jaxprobe.sweeps.artifacts import DIRECTION_SITES, Direction
 from jaxprobe.util.progress import progress_bar
+from jaxprobe.util.text import counted, short_repr
 
 FOLDS = 5
 MOST_CLASSES = 100
@@ -61,6 +62,11 @@ class Probe:
         if (at := at or vectors.attrs.get("at")) is None:
             raise InputError("The tokens of these activations have no name. Give `at`, such as last or image.")
         return Direction(model, vectors.sel(layer=layer, label=label).values, layer, at, site=site, name=str(label))
+
+    def __repr__(self) -> str:
+        accuracy = self.scores.accuracy.sel(predictor="probe")
+        best = f"best held-out accuracy {float(accuracy.max()):.3f} at layer {int(accuracy.idxmax())}"
+        return short_repr(self, counted(accuracy.size, "layer"), best, labels=self.vectors.label.values.tolist())
 
 
 def fit_probe(

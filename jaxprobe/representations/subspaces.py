@@ -38,6 +38,7 @@ from jaxprobe.sweeps.pending import check_single
 from jaxprobe.sweeps.sweep import chosen_layers
 from jaxprobe.util.notes import gathering, note
 from jaxprobe.util.progress import progress_bar
+from jaxprobe.util.text import short_repr
 
 SWAPS = ("learned", "random", "full")
 STEPS, LEARNING_RATE = 200, 0.03
@@ -62,6 +63,10 @@ class Subspace:
 
     basis: Basis = field(repr=False)
     scores: xr.Dataset
+
+    def __repr__(self) -> str:
+        restored = {str(own.swap.item()): float(own) for own in self.scores.restored}
+        return short_repr(self, f"rank {self.basis.shape[1]} in width {len(self.basis)}", restored=restored)
 
 
 class Swap(NamedTuple):

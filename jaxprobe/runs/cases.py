@@ -20,6 +20,7 @@ from jaxprobe.sweeps.pending import Options
 from jaxprobe.util.files import file_digest
 from jaxprobe.util.notes import Gathered, Tally, gathering, note, note_all
 from jaxprobe.util.progress import progress_bar
+from jaxprobe.util.text import short_repr
 
 _PROBLEMS_SHOWN = 5
 _WORKERS = min(8, max(1, (os.cpu_count() or 1) // 2))
@@ -55,6 +56,11 @@ class Case:
     prompt: Prompt
     corrupt: Prompt | None
     options: Options = field(default_factory=Options)
+
+    def __repr__(self) -> str:
+        return short_repr(
+            self, index=self.index, id=self.example.id, prompt=self.example.prompt, has_corrupt=self.corrupt is not None
+        )
 
 
 def make_case(processor: Processor, examples: Sequence[Example], index: int) -> Case:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxprobe.errors import InputError
 from jaxprobe.runs.spans import Span, read_spans
+from jaxprobe.util.text import short_repr
 
 
 @dataclass(frozen=True)
@@ -98,3 +99,8 @@ class Example:
         if any(isinstance(span, dict) for span in self.spans):  # as a file gives them
             object.__setattr__(self, "spans", read_spans(list(self.spans), self.response))
         object.__setattr__(self, "group", str((self.image or self.id) if self.group in ("", None) else self.group))
+
+    def __repr__(self) -> str:
+        image = tuple(map(str, self.image)) if isinstance(self.image, tuple) else self.image and str(self.image)
+        scored = {"answer": self.answer, "versus": self.versus, "response": self.response}
+        return short_repr(self, id=self.id, prompt=self.prompt, image=image, **scored)

@@ -16,11 +16,13 @@ import xarray as xr
 from jaxprobe.devices import hosts
 from jaxprobe.errors import InputError
 from jaxprobe.runs import formats
+from jaxprobe.runs.examples import Pictured
 from jaxprobe.runs.first_host import FirstHostStorage
 from jaxprobe.runs.formats import to_json, write_tables
-from jaxprobe.runs.views import View, write_views
+from jaxprobe.runs.views import View, write_thumbnails, write_views
 from jaxprobe.util.bucket import Url
 from jaxprobe.util.files import digest
+from jaxprobe.util.invocation import command_line
 from jaxprobe.util.storage import Storage
 
 FORMAT = "jaxprobe run"
@@ -165,15 +167,20 @@ class RunFolder:
     def save(self, name: str, dataset: xr.Dataset) -> None:
         self._storage.write(chunk_file(name), formats.encode(dataset))
 
-    def finish(self, dataset: xr.Dataset, views: Sequence[View] = ()) -> None:
-        """Write the result, its tables and its views, and then mark the run complete."""
+    def finish(
+        self, dataset: xr.Dataset, views: Sequence[View] = (), pictures: Mapping[str, Pictured] | None = None
+    ) -> None:
+        """Write the result, its tables, its views and the examples' thumbnails, and then mark the run complete."""
         self._storage.write(_ARRAYS, formats.encode(dataset))
         tables = write_tables(self._storage, dataset)
         for name in self._manifest.get("tables", {}).get("files", []):
             if name not in tables["files"] and re.fullmatch(r"[\w.-]+\.csv", name):
                 self._storage.write(name, b"")  # an earlier result's table must not pass for this one's
         write_views(self._storage, views)
-        write_manifest(self._storage, self._manifest | {"complete": True, "tables": tables, "views": len(views)})
+        if pictures:
+            write_thumbnails(self._storage, pictures)
+        finished = {"complete": True, "tables": tables, "views": len(views), "command_line": command_line.get()}
+        write_manifest(self._storage, self._manifest | finished)
 
     def _read(self, name: str) -> xr.Dataset | None:
         return formats.decode(self._storage.read(chunk_file(name)))

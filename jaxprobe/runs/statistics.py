@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from jaxprobe.errors import InputError
 from jaxprobe.runs import skew
 from jaxprobe.util.notes import note
+from jaxprobe.util.text import short_repr
 
 MIN_GROUPS = 10
 ALPHA = 0.05
@@ -41,6 +42,11 @@ class Summary(NamedTuple):
     high: Float[np.ndarray, "*cells"]
     p_adjusted: Float[np.ndarray, "*cells"]
     significant: Bool[np.ndarray, "*cells"]
+
+    def __repr__(self) -> str:
+        if np.ndim(self.mean):
+            return short_repr(self, f"{np.sum(self.significant)} of {self.mean.size} significant", mean=self.mean)
+        return short_repr(self, **{name: np.asarray(value).item() for name, value in self._asdict().items()})
 
 
 def summarise(

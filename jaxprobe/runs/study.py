@@ -19,6 +19,7 @@ from jaxprobe.errors import InputError
 from jaxprobe.model.fingerprints import weights_fingerprint
 from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.processor import Processor
+from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.runs.cases import (
     Case,
     by_picture,
@@ -30,11 +31,13 @@ from jaxprobe.runs.cases import (
     note_missing_pictures,
     prefetch,
 )
-from jaxprobe.runs.examples import Example
+from jaxprobe.runs.examples import Example, Pictured
 from jaxprobe.runs.folder import RunFolder
+from jaxprobe.runs.outcomes import failures_first
 from jaxprobe.runs.reading import Data, as_examples
 from jaxprobe.runs.statistics import split_groups
 from jaxprobe.runs.summaries import Collector, by_split, cancelling, noted, split_values, summary, with_columns
+from jaxprobe.runs.viewing import EXAMPLES_SHOWN, inspected_views, mean_attention, strongest_heads
 from jaxprobe.runs.views import View
 from jaxprobe.sweeps.doubts import UNMOVED
 from jaxprobe.sweeps.pending import Adviser, Options, resolve
@@ -42,6 +45,7 @@ from jaxprobe.sweeps.sweep import as_dataset
 from jaxprobe.util.arrays import as_array
 from jaxprobe.util.notes import Gathered, Tally, gathered, gathering, note_all, warn
 from jaxprobe.util.progress import progress_bar
+from jaxprobe.util.text import counted, short_repr
 
 _MEAN_CHUNK = 16  # examples whose activations are summed into one stored chunk
 _FEW_ANSWERS = 10  # up to which a result is checked for effects that cancel between answers
@@ -351,8 +355,26 @@ class Study:
                 note += " No effect is larger than that, so none is shown to be more than rounding."
             result = noted(result.assign(noise_floor=self._noise_floor), note)
         if self._folder is not None:
-            self._folder.finish(result, views)
+            if not views and strongest_heads(result) and "description" in result.effect.attrs:  # of this model's heads
+                views = self.views(result)
+            self._folder.finish(result, views, self._pictures(result))
         return result
+
+    # Not public: the first few examples as the model got them, with what the result's strongest heads do there.
+    def views(self, result: xr.Dataset) -> list[View]:
+        prompts: dict[str, Prompt] = {}
+        overlays = {}
+        for case in map(self.case, range(min(EXAMPLES_SHOWN, len(self.examples)))):
+            label = f"Example {case.example.id}" if case.example.id else "The prompt"
+            prompts |= {label: case.prompt} | ({} if case.corrupt is None else {f"{label}, corrupt": case.corrupt})
+            overlays[label] = mean_attention(self.model, self.params, case.prompt, self.cache)
+        views = inspected_views(self.model, self.params, prompts, strongest_heads(result), self.cache)
+        return [replace(view, overlays=overlays.get(view.label, {})) for view in views]
+
+    def _pictures(self, result: xr.Dataset) -> dict[str, Pictured]:
+        images = {example.id: example.image for example in self.examples}
+        ids = result.example.values[failures_first(result)].tolist() if "example" in result.dims else []
+        return {name: images[name] for name in ids if images.get(name)}
 
     def _each(self, name: str, function: Callable[[Case], Any], chosen: list[int], options: Options) -> xr.Dataset:
         rows = {index: row for row, index in enumerate(chosen)}
@@ -420,6 +442,12 @@ class Study:
         if not chosen or not all(0 <= index < len(self.examples) for index in chosen):
             raise InputError(f"Choose one or more examples by their indices, 0 to {len(self.examples) - 1}.")
         return chosen
+
+    def __repr__(self) -> str:
+        out = None if self._out is None else os.fspath(self._out)
+        return short_repr(
+            self, repr(self._name), counted(len(self.examples), "example"), model=self.model.name, out=out
+        )
 
 
 def chunk_name(name: str, indices: Iterable[int]) -> str:

@@ -1,9 +1,12 @@
 """What the model saw for one example, kept so that the report needs neither the model nor the data."""
 
+import base64
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import xarray as xr
@@ -11,11 +14,18 @@ from jaxtyping import Float
 from PIL import Image
 
 from jaxprobe.errors import InputError
+from jaxprobe.prompts.images import load_image
 from jaxprobe.runs import formats
+from jaxprobe.runs.examples import Pictured, picture_of
+from jaxprobe.util.display import image_bytes, shrunk
 from jaxprobe.util.storage import Storage
 
 MAX_PICTURE_SIDE = 768
 MAX_OVERLAY_SIDE = 256
+MEAN_ATTENTION = "attention of the last token, mean of all heads"
+MOST_THUMBNAILS = 300
+_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 96, 60
+_THUMBNAILS = "views/thumbnails.json"
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class View:
         overlays: Maps by title, of any resolution, that span the first picture; NaN where uncovered.
             Titles that start with "attention" are non-negative, and the others are signed.
         illustrates: Whether the images only illustrate the label, and are no prompt's.
+        arrays: Each image token's place, as fractions of its picture, and any result of `inspect_heads`. The first
+            release stored neither.
     """
 
     label: str
@@ -38,29 +50,57 @@ class View:
     processed: list[Image.Image] = field(default_factory=list)
     overlays: dict[str, Float[np.ndarray, "height width"]] = field(default_factory=dict)
     illustrates: bool = False
+    arrays: xr.Dataset = field(default_factory=xr.Dataset)
+
+
+@dataclass(frozen=True)
+class Thumbnails:
+    jpegs: list[str] = field(default_factory=list)  # in base64
+    examples: dict[str, int | None] = field(default_factory=dict)  # an index into `jpegs`, if its picture was kept
 
 
 def write_views(storage: Storage, views: Sequence[View]) -> None:
     for index, view in enumerate(views):
         for number, image in enumerate(view.images):
-            picture = image.convert("RGB")
-            picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE))
-            storage.write(f"views/{index}-image-{number}.png", image_bytes(picture))
+            storage.write(f"views/{index}-image-{number}.png", image_bytes(shrunk(image, MAX_PICTURE_SIDE)))
         for number, tile in enumerate(view.processed):
             storage.write(f"views/{index}-processed-{number}.png", image_bytes(tile))
         maps = {
             str(number): ((f"y{number}", f"x{number}"), shrink(np.asarray(values, np.float32), MAX_OVERLAY_SIDE))
             for number, values in enumerate(view.overlays.values())
         }
-        storage.write(f"views/{index}-overlays.safetensors", formats.encode(xr.Dataset(maps)))
+        storage.write(f"views/{index}-overlays.safetensors", formats.encode(view.arrays.assign(maps)))
         text = {"label": view.label, "tokens": view.tokens, "answers": view.answers, "overlays": list(view.overlays)}
         counts = {"images": len(view.images), "processed": len(view.processed), "illustrates": view.illustrates}
         storage.write(f"views/{index}.json", formats.to_json(text | counts).encode())
 
 
 def read_views(storage: Storage, count: int) -> list[View]:
-    try:
+    with _blaming_damage(storage):
         return [_read_view(storage, f"views/{index}") for index in range(count)]
+
+
+def write_thumbnails(storage: Storage, pictures: Mapping[str, Pictured]) -> None:
+    """A small JPEG for each example's id, of the first `MOST_THUMBNAILS` distinct pictures."""
+    firsts = {name: own[0] if isinstance(own, tuple) else own for name, own in pictures.items() if own}
+    numbers = {own: number for number, own in enumerate(islice(dict.fromkeys(firsts.values()), MOST_THUMBNAILS))}
+    small = (shrunk(load_image(picture_of(own)), _THUMBNAIL_SIDE) for own in numbers)
+    entry = {
+        "jpegs": [base64.b64encode(image_bytes(own, "jpeg", _THUMBNAIL_QUALITY)).decode() for own in small],
+        "examples": {name: numbers.get(own) for name, own in firsts.items()},
+    }
+    storage.write(_THUMBNAILS, formats.to_json(entry).encode())
+
+
+def read_thumbnails(storage: Storage) -> Thumbnails:
+    with _blaming_damage(storage):
+        return Thumbnails(**json.loads(storage.read(_THUMBNAILS) or b"{}"))
+
+
+@contextmanager
+def _blaming_damage(storage: Storage) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, SyntaxError) as error:
@@ -73,12 +113,6 @@ def shrink(values: Float[np.ndarray, "height width"], side: int) -> Float[np.nda
     """Sample a map down to at most `side` cells a side. Nothing is blended, so each value stays a measured one."""
     rows, columns = (((np.arange(min(n, side)) + 0.5) * n / min(n, side)).astype(int) for n in values.shape)
     return values[np.ix_(rows, columns)]
-
-
-def image_bytes(image: Image.Image, format: str = "png") -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, format, quality=90)
-    return buffer.getvalue()
 
 
 def _read_view(storage: Storage, stem: str) -> View:
@@ -96,4 +130,5 @@ def _read_view(storage: Storage, stem: str) -> View:
         processed=images("processed", entry["processed"]),
         overlays={title: maps[str(number)].values for number, title in enumerate(entry["overlays"])},
         illustrates=entry.get("illustrates", False),
+        arrays=maps.drop_vars(map(str, range(len(entry["overlays"])))),
     )

@@ -32,6 +32,7 @@ from jaxprobe.sweeps.doubts import note_if_unmoved
 from jaxprobe.util.arrays import as_array
 from jaxprobe.util.files import File, check_writable, write_whole
 from jaxprobe.util.notes import note
+from jaxprobe.util.text import counted, short_repr
 
 FORMAT_VERSION = 1
 _OF_A_RUN = r"\..*|(chunks|views)(/.*)?|manifest\.json|arrays\.safetensors|report\.html|[^/]*\.(csv|png|npy)"
@@ -158,6 +159,11 @@ class HeadSet:
         """
         about, heads = _read(path, "heads", model, allow_other_model)
         return cls(model, heads.tolist(), about["tokens"], about["scale"], about["name"])
+
+    def __repr__(self) -> str:
+        return short_repr(
+            self, counted(len(self.heads), "head"), heads=self.heads, at=self.at, scale=self.scale, name=self.name
+        )
 
 
 @dataclass(frozen=True, eq=False)

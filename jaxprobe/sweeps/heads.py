@@ -23,6 +23,7 @@ from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.ablation import Ablation, AblationSource, Ablator, Replacements
 from jaxprobe.sweeps.artifacts import Heads, HeadSet, as_cells
+from jaxprobe.sweeps.descriptions import described
 from jaxprobe.sweeps.effects import marked, tokens_name, without_missing_heads
 from jaxprobe.sweeps.estimates import Estimate
 from jaxprobe.sweeps.methods import Method, SweepMethod, sweep_by
@@ -110,8 +111,9 @@ def sweep_heads(
             return estimate(replace(site, values, at=group))
 
         def finish(result: Any) -> Any:
-            named = marked(result, site).assign_attrs(at=tokens_name(context.prompt, at, site))
-            return without_missing_heads(named, model.config)
+            name = tokens_name(context.prompt, at, site)
+            result = described(marked(result, site), "heads", at=name, ablation=ablation, tower=tower)
+            return without_missing_heads(result.assign_attrs(at=name), model.config)
 
         return then(sweep_by(how, context, [numbered(edits)], metric, over, by_cell), finish)
 
@@ -176,7 +178,8 @@ def sweep_layers(
             return np.sum([estimate(replace(site, own, at=group)) for site, own in values.items()], 0)
 
         swept = sweep_by(how, context, [numbered(*edits)], metric, {"layer": chosen}, by_cell)
-        return then(swept, partial(marked, site=sites[0]))
+        what = {"at": tokens_name(context.prompt, at, sites[0]), "ablation": ablation, "part": part, "tower": tower}
+        return then(swept, lambda result: described(marked(result, sites[0]), "heads", **what))
 
     return Ablator(ablation, sites, at, reference).sweep(model, params, start, options, prompt)
 
@@ -245,7 +248,8 @@ def sweep_head_set(
         values, group = replacements("z")[layers, set_heads], select(context.prompt, at)
         template = replace("z", values[0, :, None], layers=cells[:, 0], heads=cells[:, 1:], at=group)
         edits = vary(template.replace(active=active[0]), layers=layers, units=set_heads, value=values, active=active)
-        return pending(context, [numbered(edits)], metric, over).then(partial(_curves, draws, ks))
+        curves = pending(context, [numbered(edits)], metric, over).then(partial(_curves, draws, ks))
+        return curves.then(partial(described, sweep="head set", at=tokens_name(context.prompt, at), ablation=ablation))
 
     return Ablator(ablation, ["z"], at, reference).sweep(model, params, start, options, prompt)
 

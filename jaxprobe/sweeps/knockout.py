@@ -22,6 +22,8 @@ from jaxprobe.nn.config import DecoderConfig
 from jaxprobe.nn.masks import first_changed
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import Selector, select
+from jaxprobe.sweeps.descriptions import described
+from jaxprobe.sweeps.effects import tokens_name
 from jaxprobe.sweeps.pending import Options, Pending, Prompts, over_prompts
 from jaxprobe.sweeps.sweep import chosen_layers, grid, pending
 from jaxprobe.util.notes import note
@@ -81,7 +83,9 @@ def sweep_knockout(
         template = block(queries, sources, layers=inside[0], heads=0 if heads else None)
         active = np.isin(around, config.attention_layers)
         edits = vary(template.replace(active=np.ones(window, bool)), layers=inside, active=active, **heads)
-        return pending(context, [numbered(edits)], metric, over)
+        names = {"at": tokens_name(context.prompt, at), "keys": tokens_name(context.prompt, keys)}
+        swept = pending(context, [numbered(edits)], metric, over)
+        return swept.then(lambda result: described(result, "knockout", by=by, window=window, **names))
 
     return over_prompts(model, params, start, options, prompt)
 

@@ -28,8 +28,9 @@ from jaxprobe.nn.ops import Weights, contract, in_blocks
 from jaxprobe.nn.weights import gain_of
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import Selector, select
+from jaxprobe.sweeps.descriptions import described
 from jaxprobe.sweeps.doubts import note_answers
-from jaxprobe.sweeps.effects import without_missing_heads
+from jaxprobe.sweeps.effects import tokens_name, without_missing_heads
 from jaxprobe.sweeps.pending import Options, Prompts, over_prompts
 from jaxprobe.sweeps.sweep import chosen_layers
 from jaxprobe.util.arrays import pad_to
@@ -111,7 +112,8 @@ def _lens(at: Selector, chosen: list[int], context: Context) -> xr.Dataset:
     if scores:
         variables["logprob"] = dims, scores[0], {"long_name": "log-probability of the deciding token", "signed": 0}
     tokens = [pieces[position] for position in group.positions]
-    return xr.Dataset(variables, {"layer": chosen, "position": group.positions, "token": ("position", tokens)})
+    result = xr.Dataset(variables, {"layer": chosen, "position": group.positions, "token": ("position", tokens)})
+    return described(result, "lens", at=tokens_name(prompt, at))
 
 
 def direct_effects(model: Model, params: Params, prompt: Prompts, *, cache: PrefixCache | None = None) -> xr.Dataset:
@@ -169,7 +171,7 @@ def _direct(context: Context) -> xr.Dataset:
         },
         {"layer": np.arange(len(heads)), "head": np.arange(len(heads[0]))},
     )
-    return without_missing_heads(result, config)
+    return without_missing_heads(described(result, "direct effects"), config)
 
 
 def deciding_tokens(prompt: Prompt) -> tuple[int, Int[np.ndarray, " answer"]]:

@@ -21,6 +21,7 @@ from jaxprobe.model.binding import sizes_at
 from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.ablation import Ablation, AblationSource, Ablator, Replacements
+from jaxprobe.sweeps.descriptions import described
 from jaxprobe.sweeps.effects import marked, tokens_name
 from jaxprobe.sweeps.estimates import Estimate
 from jaxprobe.sweeps.methods import Method, SweepMethod, sweep_by
@@ -95,6 +96,8 @@ def sweep_neurons(
             return estimate(replace(site, values, at=group))
 
         swept = sweep_by(how, context, [numbered(edits)], metric, over, by_cell)
-        return then(swept, lambda result: marked(result, site).assign_attrs(at=tokens_name(context.prompt, at, site)))
+        name = tokens_name(context.prompt, at, site)
+        what = {"at": name, "ablation": ablation, "tower": tower}
+        return then(swept, lambda result: described(marked(result, site), "neurons", **what).assign_attrs(at=name))
 
     return Ablator(ablation, [site], at, reference).sweep(model, params, start, options, prompt, how)

@@ -32,6 +32,7 @@ from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.alignment import Alignment, align
+from jaxprobe.sweeps.descriptions import described
 from jaxprobe.sweeps.doubts import note_answers, note_order
 from jaxprobe.sweeps.effects import marked, tokens_name, without_missing_heads
 from jaxprobe.sweeps.estimates import Estimate
@@ -132,9 +133,11 @@ def sweep_patch(
             effects = marked(single_valued(result, "Patching"), patched)
             if by == "position" and SITES[patched].stack != "vision":
                 effects = effects.assign_coords(token=(by, np.array(target.prompt.pieces)[list(parts)].tolist()))
+            name = None if at is None else tokens_name(target.prompt, at, patched)
             if by == "head":
-                effects = effects.assign_attrs(at=tokens_name(target.prompt, "all" if at is None else at, patched))
-            result = marked(complete(effects), patched)
+                effects = effects.assign_attrs(at="all" if name is None else name)
+            what = {"by": by, "at": name, "groups": list(parts) if by == "group" else None, "direction": direction}
+            result = described(marked(complete(effects), patched), "patch", site=patched, **what)
             return without_missing_heads(result, model.config) if patched == "z" else result
 
         return then(swept, finish)

@@ -33,7 +33,8 @@ from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.prompts.selectors import Selector
 from jaxprobe.sweeps.alignment import align
 from jaxprobe.sweeps.artifacts import Heads, as_cells
-from jaxprobe.sweeps.effects import without_missing_heads
+from jaxprobe.sweeps.descriptions import described
+from jaxprobe.sweeps.effects import tokens_name, without_missing_heads
 from jaxprobe.sweeps.means import activations
 from jaxprobe.sweeps.patching import PatchDirection, both_runs, patch_result, source_and_target
 from jaxprobe.sweeps.pending import Options, Pending, Prompts, over_prompts
@@ -111,7 +112,9 @@ def sweep_paths(
         edits = vary(template.replace(active=active[0]), value=inputs, active=active)
         swept = pending(target, [numbered(edits)], metric, over)
         complete = patch_result(source, target, metric, direction)
-        return swept.then(lambda own: without_missing_heads(complete(single_valued(own, "Path patching")), config))
+        what = {"by": "path", "at": tokens_name(target.prompt, at), "site": site, "direction": direction}
+        swept = swept.then(lambda own: described(complete(single_valued(own, "Path patching")), "patch", **what))
+        return swept.then(partial(without_missing_heads, config=config))
 
     return over_prompts(model, params, start, options, clean, corrupt)
 

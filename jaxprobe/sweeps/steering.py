@@ -22,6 +22,8 @@ from jaxprobe.interventions.metrics import MetricLike, margin
 from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.selectors import Selector, select
 from jaxprobe.sweeps.artifacts import DirectionSite, SteeringMode, check_steering
+from jaxprobe.sweeps.descriptions import described
+from jaxprobe.sweeps.effects import tokens_name
 from jaxprobe.sweeps.pending import Options, Pending, Prompts, over_prompts
 from jaxprobe.sweeps.sweep import chosen_layers, grid, pending, single_valued
 from jaxprobe.util.arrays import AnyArray, as_array
@@ -100,7 +102,8 @@ def sweep_steer(
         else:
             template = project_out(site, vectors[0], layers=0, at=group)
         edits = vary(template, layers=cells["layer"], **dict.fromkeys(template.args, values))
-        return pending(context, [numbered(edits)], metric, over).then(partial(_beside_controls, draws))
+        swept = pending(context, [numbered(edits)], metric, over).then(partial(_beside_controls, draws))
+        return swept.then(partial(described, sweep="steer", at=tokens_name(context.prompt, at), mode=mode))
 
     return over_prompts(model, params, start, options, prompt)
 

@@ -20,6 +20,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_known(leaf: object) -> bool:
+    """Whether a pytree's leaf has values to show. JAX also fills pytrees with tracers, shapes and placeholders."""
+    return isinstance(leaf, np.ndarray | np.generic | jax.Array) and not is_traced(leaf)
+
+
 def namespace(*trees: Any) -> ModuleType:
     """NumPy for host values, so that building thousands of edits dispatches nothing to a device."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np

@@ -1,6 +1,5 @@
 """The figures of `jaxprobe relations`, after those of "Who Is Left of Whom?"."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxprobe.reports.figures import Picture, StudyPage
-from jaxprobe.reports.quantities import printable
+from jaxprobe.util.text import printable
 
 _STYLE: Any = {
     "font.size": 9,
@@ -218,6 +217,4 @@ def _bars(result: xr.Dataset, names: Sequence[str]) -> Figure:
 
 
 def _picture(title: str, figure: Figure, hint: str) -> Picture:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
-    return Picture(title, buffer.getvalue(), hint)
+    return Picture(title, figure, hint)

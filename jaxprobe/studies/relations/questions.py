@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from jaxprobe.errors import InputError, unknown
 from jaxprobe.runs.examples import Drawn
+from jaxprobe.util.text import short_repr
 
 AxisName = Literal["horizontal", "vertical", "depth"]
 Template = Literal["target-first", "reference-first"]
@@ -102,6 +103,9 @@ class Scene:
         """
         return Question(self, *self.pair, template, listing)
 
+    def __repr__(self) -> str:
+        return short_repr(self, id=self.id, objects=self.objects, axis=self.axis, pair=self.pair)
+
 
 @dataclass(frozen=True)
 class Question:
@@ -181,6 +185,9 @@ class Question:
                 characters.setdefault(label, []).append((len(text), len(text) + len(words)))
                 text += words
         return text, characters
+
+    def __repr__(self) -> str:
+        return short_repr(self, scene=self.scene.id, text=self.text, answer=self.answer)
 
 
 def describe(scene: Scene, listing: Listing) -> str:

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 from jaxprobe.errors import InputError, unknown
 from jaxprobe.runs.examples import Drawn
 from jaxprobe.util.files import digest
+from jaxprobe.util.text import counted, short_repr
 
 Stroke = Float[np.ndarray, "point 2"]  # x and y, with y growing downwards
 
@@ -68,6 +69,11 @@ class Sketch:
     def parts(self) -> tuple[str, ...]:
         """The distinct labels, in the order of their first strokes."""
         return tuple(label for label in dict.fromkeys(self.labels) if label)
+
+    def __repr__(self) -> str:
+        return short_repr(
+            self, counted(len(self.strokes), "stroke"), id=self.id, category=self.category, parts=self.parts
+        )
 
 
 def draw_sketch(sketch: Sketch, size: int = SIZE) -> Image.Image:

@@ -1,6 +1,5 @@
 """The figures of the sketch study's reports, and the picture that `jaxprobe ground` marks."""
 
-import io
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -14,9 +13,9 @@ from PIL import Image, ImageDraw
 
 from jaxprobe.grounding.heatmaps import Grounding
 from jaxprobe.reports.figures import Picture, StudyPage
-from jaxprobe.reports.plots import Scale
-from jaxprobe.reports.quantities import printable, shorten
+from jaxprobe.reports.scales import Scale
 from jaxprobe.studies.sketch.grounding_scores import CONTROLS, HEADS
+from jaxprobe.util.text import printable, shorten
 
 _COLOURS = ("#1f5fbf", "#d9730d", "#6b7280", "#2f9e44", "#9c36b5")
 _INTERVALS = "Bars are 95% intervals."
@@ -86,9 +85,7 @@ def _picture(
     handles, names = figure.axes[0].get_legend_handles_labels()
     if len(names) > 1:
         figure.legend(handles, names, loc="outside upper center", ncols=min(len(names), 4), frameon=False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return Picture(title, buffer.getvalue(), hint)
+    return Picture(title, figure, hint)
 
 
 def _label(value: object) -> str:
@@ -226,12 +223,10 @@ def _band(data: xr.Dataset) -> Iterator[Picture]:
 
 def _order_page(dataset: xr.Dataset) -> StudyPage:
     def picture(title: str, name: str, draw: Callable[[Figure, xr.Dataset], None], height: float) -> Picture:
-        file = io.BytesIO()
         with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
             figure = Figure((_WIDTH, height), layout="constrained")
             draw(figure, dataset)
-            figure.savefig(file, format="png", dpi=110)
-        return Picture(title, file.getvalue(), _ORDER_HINTS[name])
+        return Picture(title, figure, _ORDER_HINTS[name])
 
     pictures = [picture("Human consensus", "consensus", _consensus, 0.8 + 0.24 * dataset.sizes["category"])]
     if "score" in dataset:

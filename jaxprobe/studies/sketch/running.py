@@ -27,7 +27,7 @@ from jaxprobe.runs.examples import Example
 from jaxprobe.runs.first_host import FirstHostStorage
 from jaxprobe.runs.folder import open_run
 from jaxprobe.runs.formats import long_form, variables_by_dims
-from jaxprobe.runs.views import View, image_bytes
+from jaxprobe.runs.views import View
 from jaxprobe.studies.sketch import bands, grounding_study, order_study
 from jaxprobe.studies.sketch.figures import marked, page
 from jaxprobe.studies.sketch.flags import (
@@ -49,6 +49,7 @@ from jaxprobe.studies.sketch.readers import read_sketches
 from jaxprobe.studies.sketch.stored_attention import check_question, open_grounding
 from jaxprobe.studies.sketch.targets import LabelledPicture, read_targets
 from jaxprobe.sweeps.artifacts import check_destination
+from jaxprobe.util.display import image_bytes
 from jaxprobe.util.files import default_folder
 
 _LOCATE_NOTE = "The heads point somewhere even if the thing is not in the picture."

@@ -20,6 +20,7 @@ from jaxprobe.runs.examples import Drawn
 from jaxprobe.studies.sketch.drawing import SIZE, MaskStyle, Sketch, compose_scenes, drawn_sketch, part_mask
 from jaxprobe.studies.sketch.readers import holds_sketches, read_sketches
 from jaxprobe.util.files import File, as_path, digest
+from jaxprobe.util.text import short_repr
 
 _LEAST_AREA = 0.01  # of a photo
 _SCENE_POOL = 800  # sketches of one category that scenes are composed from
@@ -78,6 +79,9 @@ class LabelledPicture:
     def open(self) -> Image.Image:
         """Draws or loads the picture."""
         return self.image.draw() if isinstance(self.image, Drawn) else load_image(self.image)
+
+    def __repr__(self) -> str:
+        return short_repr(self, id=self.id, size=self.size, targets=[own.name for own in self.targets])
 
 
 def read_targets(

@@ -1,0 +1,49 @@
+"""The figure of values, or of the lens's words, over a prompt's picture."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from jaxprobe.prompts.labelled import TokenValues
+from jaxprobe.reports.figures import panels, plain
+from jaxprobe.reports.scales import Scale, attention_strength
+from jaxprobe.util.display import shrunk
+from jaxprobe.util.text import share_in_words, visible
+
+_MOST_PANELS = 6
+_SIDE = 768  # pixels
+_WORD_WIDTH, _WORD_LENGTH = 0.5, 8  # in inches and in characters
+_WIDEST = 14  # inches
+
+
+def greyed(picture: Image.Image) -> Image.Image:
+    """So that every colour over it is data."""
+    return picture.convert("L").point(lambda level: 90 + level * 0.6).convert("RGB")
+
+
+def over_picture(picture: Image.Image, found: TokenValues, ax: Axes | None) -> Figure:
+    chosen = np.unique(np.linspace(0, len(found.titles) - 1, _MOST_PANELS).round().astype(int))
+    background, (width, height) = greyed(shrunk(picture, _SIDE)), picture.size
+    maps = [found.geometry.paint(found.values[row], found.view, background.size) for row in chosen]
+    scale = Scale.covering(np.stack(maps), found.signed)
+    inches = 3.6 if len(chosen) == 1 else 2.6
+    if found.words is not None:
+        scale, (left, _, right, _) = Scale(0, 1, False), found.geometry.rectangles[found.shown].T
+        inches = float(np.clip(_WORD_WIDTH * width / np.median(right - left), inches, _WIDEST))
+    columns = int(np.clip(9 // inches, 1, 2 if len(chosen) == 4 else 3))
+    figure, axes = panels(len(chosen), columns, inches, inches * min(height / width, 2) + 0.25, ax)
+    tint = scale.tint(1 if found.share is None else float(attention_strength(found.share)))
+    for own, row, values in zip(axes, chosen, maps, strict=True):
+        extent = (0, width, height, 0)
+        own.imshow(background, extent=extent)
+        image = own.imshow(values, tint, vmin=scale.low, vmax=scale.high, extent=extent, interpolation="nearest")
+        own.set(xticks=[], yticks=[])
+        title = found.titles[row] if found.share is None else f"{share_in_words(found.share)} is on the picture"
+        own.set_title(plain(title, 80, 40), fontsize="medium")
+        if found.words is not None:
+            for box, word in zip(found.geometry.rectangles[found.shown], found.words[row, found.shown], strict=True):
+                x, y = (box[:2] + box[2:]) / 2
+                own.text(x, y, plain(visible(word), _WORD_LENGTH), ha="center", va="center", size=7, in_layout=False)
+    figure.colorbar(image, ax=axes, label=plain(found.name, 80, 30), shrink=0.8 if len(chosen) <= columns else 0.5)
+    return figure
