@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.browser import browser, visit  # noqa: F401 (fixtures)
 from tests.support.bucket import bucket  # noqa: F401 (a fixture)
 
 # Set before JAX and transformers are imported, and inherited by the commands that tests start.
