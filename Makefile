@@ -63,7 +63,7 @@ docs: $(VENV)/.dev
 	$(BIN)/python -m docs.scripts.reference
 	$(BIN)/mkdocs build --strict
 
-docs-figures: $(VENV)/.run
+docs-figures: $(VENV)/.dev
 	$(BIN)/python -m docs.scripts.tutorial
 	$(BIN)/python -m experiments.readme_picture
 

@@ -23,6 +23,6 @@ validation:
 nav:
   - Home: index.md
   - Learn: [tutorial.md, concepts.md]
-  - Use: [interventions.md, decoding.md, sweeps.md, vision.md, recipes.md, representations.md, datasets.md, evaluation.md, models.md, devices.md]
+  - Use: [interventions.md, decoding.md, sweeps.md, figures.md, vision.md, recipes.md, representations.md, datasets.md, evaluation.md, models.md, devices.md]
   - Studies: [sketch.md, relations.md, overlays.md, experiments.md]
   - Look up: [reference.md, weights.md, benchmarks.md, development.md]

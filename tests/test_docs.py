@@ -10,6 +10,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 from PIL import Image
 
@@ -104,6 +106,25 @@ def test_the_tutorial_prints_and_draws_what_it_shows(tmp_path, monkeypatch):
     assert {plot.name for plot in tmp_path.glob("*.png")} == set(re.findall(r"\(images/(.*\.png)\)", shown))
 
 
+@pytest.mark.real
+def test_the_notebook_shows_each_view_and_reaches_its_finding(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "colour.ipynb", 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)  # they would go stale
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    shown = [output.data for output in outputs if "data" in output]
+    assert sum("image/png" in own for own in shown) == 4  # each figure once
+    assert (
+        sum(
+            own["text/plain"].startswith(("Model", "Prompt", "Outputs", "Group", "Explorer")) and "text/html" in own
+            for own in shown
+        )
+        == 5
+    )
+    baseline, _, low, high = map(float, DECIMAL.findall(outputs[-1].text))
+    assert low < high < -baseline < 0  # the swap turns the answer round
+
+
 def test_the_reference_is_current():
     is_current = reference.PAGE.read_text() == reference.page()
     assert is_current, "A docstring or a flag has changed. Run `make docs`."
@@ -170,6 +191,7 @@ def test_the_site_builds_with_a_search_index_and_loads_nothing_remote(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
 def test_the_readme_s_picture_can_be_drawn_again(vlm_folder, tmp_path):
     out = tmp_path / "picture.png"
     readme_picture.main(["--model", str(vlm_folder), "--max-image-tokens", "4", "--heads", "1.0", "--out", str(out)])

@@ -23,6 +23,7 @@ from jaxprobe.runs.cases import Case
 from jaxprobe.runs.replies import SAMPLE, UNEDITED, Condition, generated_replies
 from jaxprobe.runs.summaries import with_columns
 from jaxprobe.sweeps.artifacts import Direction
+from jaxprobe.sweeps.descriptions import describe_edits
 
 PHASES = ("prompt", "new", "both")
 
@@ -79,6 +80,13 @@ def run(model: ModelFlags, flags: AskFlags) -> None:
         result = generated_replies(study, conditions, flags.max_new_tokens, flags.batch_size, sampling)
         result["prompt"] = "example", [example.prompt for example in examples]
         result = result[["prompt", *(name for name in result.data_vars if name != "prompt")]]
+        if saved:
+            phase = {"prompt": " That held only in the prompt.", "new": " That held only at new tokens."}.get(
+                during, ""
+            )
+            result.edited_answer.attrs["description"] = (
+                describe_edits([replace(own, at=at or own.at) for own in saved]) + phase
+            )
         note = f"{sampling} of at most {flags.max_new_tokens} tokens, without a repetition penalty."
         result, report = job.store(study, with_columns(result, rows).assign_attrs(notes=[note]))
     _print(flags, _records(result), decoding, report)

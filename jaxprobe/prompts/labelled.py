@@ -83,14 +83,14 @@ def from_labelled(array: xr.DataArray, tokens: Tokens, view: str) -> TokenValues
     array = array.transpose(..., dim)
     if dim == "position" and dim not in array.coords and array.sizes[dim] <= tokens.positions[-1]:
         raise InputError("These values do not say which positions they belong to. Sweep this prompt by itself.")
+    if tokens.cells is not None:
+        check_is_of_prompt(array, tokens.cells)
     column_of = {label: column for column, label in enumerate(array[dim].values.tolist())}
     wanted = tokens.positions if dim == "position" or tokens.cells is None else tokens.cells[tokens.positions]
     columns = np.array([column_of.get(own, -1) for own in wanted.tolist()])
     known = columns >= 0
     if not (known & tokens.geometry.in_view(view)).any():
         raise InputError("These values are for no token of this picture. Compute them with at='image', or use jp.plot.")
-    if tokens.cells is not None and not _is_of_this_prompt(array, dim, tokens.cells):
-        raise InputError("These values come from another prompt, whose image tokens lie elsewhere. Use that prompt.")
 
     geometry = replace(tokens.geometry, rectangles=np.where(known[:, None], tokens.geometry.rectangles, np.nan))
     if view == "all" and array.name in _OF_THE_LENS:
@@ -114,12 +114,13 @@ def from_labelled(array: xr.DataArray, tokens: Tokens, view: str) -> TokenValues
     )
 
 
-def _is_of_this_prompt(array: xr.DataArray, dim: str, cells: Int[np.ndarray, " position"]) -> bool:
-    """As far as the labels tell: the result's image tokens, which all read the same, must be just this prompt's."""
-    places = array[dim].values
-    if places.max() > (cells.max() if dim == "cell" else len(cells) - 1):
-        return "token" not in array.coords and dim == "position"
-    if "token" not in array.coords or array.token.dims != ("position",):
-        return True
-    is_image, texts = cells[places] >= 0, array.token.values
-    return bool(np.array_equal(texts == texts[is_image][0], is_image))
+def check_is_of_prompt(array: xr.DataArray, cells: Int[np.ndarray, " position"]) -> None:
+    """As far as the labels tell. The result's image tokens, which all read the same, must be just this prompt's."""
+    fits = "cell" not in array.dims or array.cell.max() <= cells.max()
+    if "position" in array.coords and "token" in array.coords and array.token.dims == ("position",):
+        places, texts = array.position.values, array.token.values
+        fits = places.max() < len(cells)
+        if fits and (is_image := cells[places] >= 0).any():
+            fits = np.array_equal(texts == texts[is_image][0], is_image)
+    if not fits:
+        raise InputError("This result comes from another prompt, whose tokens lie elsewhere. Use the one it came from.")

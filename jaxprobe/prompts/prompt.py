@@ -61,8 +61,8 @@ class Notes:
 
     @property
     def question(self) -> str:
-        """All that the user wrote, without the template."""
-        return " ".join(self.text[start:end] for start, end in self.written)
+        """All that the user wrote, without the template and any response."""
+        return " ".join(self.text[start:end] for start, end in self.written[: -1 if self.is_response else None])
 
     def placed(self, image: int | None) -> PlacedImage:
         count = len(self.images)

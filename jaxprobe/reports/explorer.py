@@ -10,6 +10,7 @@ from markupsafe import Markup
 from jaxprobe.engine.prefix import PrefixCache
 from jaxprobe.errors import InputError
 from jaxprobe.model.model import Model, Params
+from jaxprobe.prompts.labelled import check_is_of_prompt
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.reports.page import Page
 from jaxprobe.reports.plots import checked_result
@@ -23,7 +24,7 @@ from jaxprobe.util.text import short_repr
 # The sandbox keeps the page from the notebook, so the page sends its height.
 _FRAME = Markup(
     '<div><iframe sandbox="allow-scripts" title="jaxprobe explorer" style="width: 100%; height: 760px; border: 0" '
-    "onload=\"addEventListener('message', (event) => event.source === this.contentWindow && "
+    "onload=\"window.addEventListener('message', (event) => event.source === this.contentWindow && "
     "(this.style.height = Number(event.data) + 'px')); this.contentWindow.postMessage('height', '*')\" "
     'srcdoc="{}"></iframe></div>'
 )
@@ -57,18 +58,19 @@ def explore_result(
     result: xr.DataArray | xr.Dataset, model: Model | None, params: Params | None, prompt: Prompts | None, heads: int
 ) -> Explorer:
     dataset = checked_result(result)
-    if (model is None) != (params is None) or (model is not None and prompt is None):
-        raise InputError("To see what the heads do, give all of the model, its params and the prompt.")
     if not isinstance(model, Model | None):
         raise InputError(f"The second argument is the model, not a {type(model).__name__}. Pass a prompt as prompt=...")
+    if (model is None) != (params is None) or (model is not None and prompt is None):
+        raise InputError("To see what the heads do, give all of the model, its params and the prompt.")
     if not isinstance(heads, int | np.integer) or heads < 0:
         raise InputError(f"`heads` is how many of the strongest heads to look into, not {heads!r}.")
     prompts = (
         [] if prompt is None else list(map(check_single, prompt if isinstance(prompt, list | tuple) else [prompt]))
     )
     shown = {f"Prompt {index}": own for index, own in enumerate(prompts[:EXAMPLES_SHOWN])}
-    if prompts and "token" in dataset.coords and dataset.token.dims == ("position",):
-        _check_prompt(dataset, prompts[0])
+    for values in dataset.values() if prompts else ():
+        if {"position", "cell"} & set(values.dims) and "tower" not in values.attrs:
+            check_is_of_prompt(values, np.asarray(prompts[0].tokens.image_slot))
     views = [view_of(label, own) for label, own in shown.items()]
     if model is not None and params is not None and (cells := strongest_heads(dataset, heads)):
         as_cells(model.config, cells)
@@ -79,11 +81,6 @@ def explore_result(
     if len(examples) == 1 and dataset.get("examples", 1) != 1:  # the prompt only illustrates the result
         examples = []
     return Explorer(Page(dataset, name, examples, views).html(inline=True))
-
-
-def _check_prompt(dataset: xr.Dataset, prompt: Prompt) -> None:
-    if dataset.position.max() >= len(prompt.pieces):
-        raise InputError("This result comes from a longer prompt. Give the prompt that it was computed on.")
 
 
 def _as_example(prompt: Prompt) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from jaxprobe.reports.quantities import Quantity, is_by_example, is_text, quanti
 from jaxprobe.reports.seen import ATTENTION_TINTS, explored_view, shown_view
 from jaxprobe.runs.summaries import SPLIT
 from jaxprobe.runs.views import Thumbnails, View
-from jaxprobe.util.invocation import as_shell
+from jaxprobe.util.invocation import shell_word
 from jaxprobe.util.text import printable
 
 
@@ -78,14 +78,14 @@ class Page:
             command=printable(manifest.get("command", "explorer")),
             paragraphs=[own for own in paragraphs if own],
             notes=dataset.attrs.get("notes", []),
-            command_line=as_shell(manifest.get("command_line") or ()),
+            command_line=list(map(shell_word, manifest.get("command_line") or ())),
             key_figures=[_key_figure(own) for own in contents.key_figures if not _is_said(own, found)],
             pictures=[(picture, charts.layouts(picture.figure)) for picture in self.study.pictures],
             behind_pictures=list(tables.tables(dataset[contents.replaced])),
             sections=[charts.section(quantity) for quantity in contents.plotted],
             tables=[*tables.split_table(contents.by_split), *tables.tables(dataset[contents.tabled])],
             examples=tables.examples_table(dataset, manifest, self.thumbnails, found.get("effect")),
-            views=[shown_view(view) for view in self.views],
+            views=[shown_view(view, sum(len(own.images) for own in self.views)) for view in self.views],
             explored={"views": [explored_view(view) for view in self.views], "tints": ATTENTION_TINTS},
             left_out=contents.left_out,
             files=[*manifest.get("tables", {}).get("files", []), *files],
@@ -96,7 +96,9 @@ class Page:
 
 
 def _is_said(figure: Quantity, found: Mapping[str, Quantity]) -> bool:
-    """Whether the opening sentences give all that its card would."""
+    """Whether the opening sentences and notes give all that its card would."""
+    if figure.name.removeprefix("held_out_") in ("examples", "groups"):
+        return True
     has_metric = any("metric" in own.values.attrs for own in found.values())
     return has_metric and figure.name in ("baseline", "clean", "corrupt") and not figure.has_interval
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from jaxprobe.prompts.labelled import TokenValues
 from jaxprobe.reports.figures import panels, plain
-from jaxprobe.reports.scales import Scale, attention_strength
+from jaxprobe.reports.scales import UNDER_WORDS, Scale, attention_strength
 from jaxprobe.util.display import shrunk
 from jaxprobe.util.text import share_in_words, visible
 
@@ -19,7 +19,7 @@ _WIDEST = 14  # inches
 
 def greyed(picture: Image.Image) -> Image.Image:
     """So that every colour over it is data."""
-    return picture.convert("L").point(lambda level: 90 + level * 0.6).convert("RGB")
+    return picture.convert("L").point(lambda level: 130 + level * 0.45).convert("RGB")
 
 
 def over_picture(picture: Image.Image, found: TokenValues, ax: Axes | None) -> Figure:
@@ -33,7 +33,8 @@ def over_picture(picture: Image.Image, found: TokenValues, ax: Axes | None) -> F
         inches = float(np.clip(_WORD_WIDTH * width / np.median(right - left), inches, _WIDEST))
     columns = int(np.clip(9 // inches, 1, 2 if len(chosen) == 4 else 3))
     figure, axes = panels(len(chosen), columns, inches, inches * min(height / width, 2) + 0.25, ax)
-    tint = scale.tint(1 if found.share is None else float(attention_strength(found.share)))
+    strength = 1 if found.share is None else float(attention_strength(found.share))
+    tint = scale.tint(strength if found.words is None else UNDER_WORDS)
     for own, row, values in zip(axes, chosen, maps, strict=True):
         extent = (0, width, height, 0)
         own.imshow(background, extent=extent)

@@ -151,7 +151,7 @@ def draw(titled: dict[str, Quantity], scale: Scale, ax: Axes | None = None) -> F
         size = 5.2, np.clip(0.7 + 0.2 * lines.values.size, 1.2, 17) if is_listed(lines) else 2.9
     figure, axes = panels(len(titled), max(1, int(11 // size[0])), *size, ax)
     for own, (title, quantity) in zip(axes, titled.items(), strict=True):
-        own.set_title(plain(title, 60), fontsize="medium")
+        own.set_title(plain(title, 60), loc="left", fontsize="medium")
         if (lines := as_lines(quantity)) is None:
             image = _heatmap(own, quantity, scale)
         else:
@@ -211,6 +211,7 @@ def _heatmap(axes: Axes, quantity: Quantity, scale: Scale) -> Any:
     if "significant" in quantity.companions:
         down, across = np.nonzero(quantity.companions["significant"].values == 1)
         axes.scatter(across, down, s=22, color="black", edgecolors="white", linewidths=0.8)
+        axes.set_title("• significant" * bool(len(down)), loc="right", fontsize="small")
     if _has_words(quantity):
         dark = is_dark(scale, values)
         for (row, column), word in np.ndenumerate(quantity.companions["text"].values):
@@ -279,6 +280,9 @@ def _lines(axes: Axes, lines: Quantity) -> dict[str, Any]:
         steps.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     if listed:
         axes.set_ylim(len(x) - 0.5, -0.5)
+    else:  # also where the first or the last steps have no value
+        margin = 0.04 * (x[-1] - x[0]) or 0.5
+        axes.set_xlim(x[0] - margin, x[-1] + margin)
     return legend
 
 

@@ -14,7 +14,7 @@ from jaxprobe.sweeps.sweep import as_dataset
 from jaxprobe.util.text import printable, share_in_words, visible
 
 CONTROLS = ("random", "orthogonal")
-_STATISTICS = ("low", "high", "p_adjusted", "significant")
+_STATISTICS = ("low", "high", "p", "p_adjusted", "significant")
 _ENDS = ("clean", "corrupt", "patched")
 _LEAST_GAP = 1e-4  # between the clean and the corrupt metric, below which a share of it would be rounding
 # For the names that results give no `long_name`, or one that is no label for their values.
@@ -34,7 +34,7 @@ _WORDS = {
 class Quantity:
     """A variable, with companions of its shape by their role.
 
-    The roles are low, high, p_adjusted, significant, exact and text; for steering, random and orthogonal; and for
+    The roles are low, high, p, p_adjusted, significant, exact and text; for steering, random and orthogonal; and for
     patching, clean, corrupt, patched and, where the two prompts clearly differ, share.
     """
 
@@ -98,8 +98,9 @@ class Quantity:
                 "" if np.isnan(low) else f"{show(low)} to {show(high)}"
                 for low, high in zip(flat["low"], flat["high"], strict=True)
             ]
-        if "p_adjusted" in flat and not np.isnan(flat["p_adjusted"]).all():
-            fields["corrected p"] = ["" if np.isnan(p) else show(p) for p in flat["p_adjusted"]]
+        for role, name in (("p", "p"), ("p_adjusted", "corrected p")):
+            if role in flat and not np.isnan(flat[role]).all():
+                fields[name] = ["" if np.isnan(p) else show(p) for p in flat[role]]
         if "significant" in flat and flat["significant"].any():
             fields["significant"] = ["yes" if flag == 1 else "" for flag in flat["significant"]]
         if "share" in flat:

@@ -10,6 +10,7 @@ from matplotlib.colors import Colormap, LinearSegmentedColormap, to_hex, to_rgba
 
 _NEGATIVE, _POSITIVE, _UNSIGNED = "#1c64c8", "#d1202f", "#f76707"
 _MOST_OPAQUE = 0.85
+UNDER_WORDS = 0.6  # the strength of a tint over which words must stay legible
 _FULL_SHARE = 0.5  # of a head's attention, from which the picture gets the full colour
 
 

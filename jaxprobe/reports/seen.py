@@ -15,17 +15,19 @@ from jaxprobe.util.display import data_uri, folded, shrunk
 from jaxprobe.util.text import printable, visible
 
 _OVERLAY_SIDE = 96
-_FEW = 3  # pictures or tiles, beyond which they are shown small
-_SMALL_SIDE, _TILE_SIDE, _SMALL_TILE_SIDE = 256, 384, 128
+_PIXELS = 1_500_000
+_FEW = 3  # tiles, beyond which they are shown small
+_TILE_SIDE, _SMALL_TILE_SIDE = 320, 120
 _OF_THE_MODEL = "attention of the last token"  # these overlays hold attention weights as they are
 ATTENTION_TINTS = css_colours(Scale(0, 1, signed=False).tint(), 65)
 
 
-def shown_view(view: View) -> dict[str, Any]:
+def shown_view(view: View, picture_count: int) -> dict[str, Any]:
+    """`picture_count` is of all the page's views, whose pictures share a fixed number of pixels."""
     # Signed maps are effects in one unit, and share a scale.
     effects = [values.ravel() for title, values in view.overlays.items() if not _is_attention(title)]
     shared = Scale.covering(np.concatenate([np.zeros(0), *effects]), signed=True)
-    side = MAX_PICTURE_SIDE if len(view.images) <= _FEW else _SMALL_SIDE
+    side = MAX_PICTURE_SIDE if view.illustrates else int(np.sqrt(_PIXELS / max(picture_count, 1)))
     tile_side = _TILE_SIDE if len(view.processed) <= _FEW else _SMALL_TILE_SIDE
     return {
         "label": printable(view.label),

@@ -25,7 +25,7 @@ def prose(sentence: str) -> Markup:
     """With what stands between backticks as code. A sentence that is markup already stays as it is."""
     if isinstance(sentence, Markup):
         return sentence
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(printable(sentence))))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(printable(sentence)))))
 
 
 def _quoted(text: object) -> Markup:
@@ -56,12 +56,15 @@ def what_was_done(dataset: xr.Dataset, manifest: Mapping[str, Any], model: str, 
     settings = manifest.get("identity", {}).get("settings")
     settings = settings if isinstance(settings, dict) else {}
     carried = dict.fromkeys(own.attrs["description"] for own in dataset.values() if "description" in own.attrs)
-    yield from carried or filter(None, _of_the_command(manifest.get("command", ""), settings))
+    yield from _of_the_command(manifest.get("command", ""), settings, bool(carried))
+    yield from carried
+    if "edited_answer" in dataset and not carried:
+        yield "It also ran under an edit."
     if settings.get("freeze_attention"):
         yield "Attention patterns were held at their unedited values."
 
 
-def _of_the_command(command: str, settings: Mapping[str, Any]) -> Iterator[str]:
+def _of_the_command(command: str, settings: Mapping[str, Any], is_described: bool) -> Iterator[str]:
     """A study in Python can have any name, so its settings may not be these."""
     where = ""
     if "site" in settings and isinstance(settings.get("at"), str):
@@ -69,14 +72,11 @@ def _of_the_command(command: str, settings: Mapping[str, Any]) -> Iterator[str]:
             f"the site `{settings['site']}`, at {tokens_in_words(settings['at'], 'vision' in str(settings['site']))}"
         )
     match command.split():
-        case ["sweep", sweep] if "layers" in settings:
+        case ["sweep", sweep] if "layers" in settings and not is_described:  # by the first release
             yield describe("head set" if settings.get("heads") else sweep, settings)
-        case ["ask"] if "decoding" in settings:
-            yield _edit(settings)
         case ["eval"] if "method" in settings:
             by_likelihood = settings["method"] == "likelihood"
             yield "Its reply is the likeliest of the choices." if by_likelihood else "Its replies were generated."
-            yield _edit(settings)
         case ["probe"] if where and "folds" in settings:
             yield (
                 f"For each layer, a linear classifier was fitted to predict `{settings['label']}` from {where}. It is "
@@ -86,18 +86,6 @@ def _of_the_command(command: str, settings: Mapping[str, Any]) -> Iterator[str]:
             yield f"The activations of {where}, were saved."
         case ["features"] if "dictionary" in settings:
             yield f"A sparse dictionary encoded and rebuilt its activations at {tokens_in_words(settings['at'])}."
-
-
-def _edit(settings: Mapping[str, Any]) -> str:
-    heads, scale = settings.get("heads"), settings.get("scale")
-    named = "the heads of a file" if str(heads).startswith("sha256:") else f"the heads {heads}"
-    scaled = "scales" if named.endswith("file") or scale else "zeroes"
-    edits = [f"{scaled} {named}"] * bool(heads) + ["applies a saved direction"] * bool(settings.get("direction"))
-    if not edits:
-        return "It also ran under saved edits, which the settings list." if settings.get("edits") else ""
-    how = [] if scale is None else [f"with the scale {scale:g}"]
-    how += [f"at {tokens_in_words(settings['at'])}"] if settings.get("at") else []
-    return f"It also ran under an edit that {', '.join([listed(edits), *how])}."
 
 
 def what_is_measured(dataset: xr.Dataset, examples: Examples) -> Iterator[str]:
@@ -186,7 +174,7 @@ def _of_the_effect(dataset: xr.Dataset, effect: Quantity) -> Iterator[str]:
 
 
 def _of_the_head_set(dataset: xr.Dataset) -> str:
-    whole = dataset.isel(k=int(dataset.k.argmax()))
+    whole = dataset.isel(k=int(dataset.k.values.argmax()))
     chosen, count = float(whole.curve.sel(set="chosen")), int(whole.k)
     names = (
         f" ({listed(dataset.heads.values.tolist())})"

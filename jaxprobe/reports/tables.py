@@ -18,7 +18,7 @@ from jaxprobe.runs.views import Thumbnails
 from jaxprobe.util.text import printable, printable_lines, shorten
 
 MOST_EXAMPLES = 20_000
-_EXAMPLE_BYTES = 3_000_000
+_EXAMPLE_BYTES = 2_500_000
 _TEXT_LENGTHS = (4000, 1000, 400, 200, 100, 50, 25, 12)  # the longest is taken at which the examples fit
 _MOST_COLUMNS = 24
 _MOST_SETTINGS = 30  # entries of one list or dict in the manifest

@@ -65,7 +65,7 @@ class Probe:
 
     def __repr__(self) -> str:
         accuracy = self.scores.accuracy.sel(predictor="probe")
-        best = f"best held-out accuracy {float(accuracy.max()):.3f} at layer {int(accuracy.idxmax())}"
+        best = f"best held-out accuracy {float(accuracy.max()):.3f} at layer {int(accuracy.idxmax('layer'))}"
         return short_repr(self, counted(accuracy.size, "layer"), best, labels=self.vectors.label.values.tolist())
 
 

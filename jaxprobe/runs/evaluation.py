@@ -26,6 +26,7 @@ from jaxprobe.runs.statistics import ALPHA, CHANGE_OF_RATE, RATE, caveats, stati
 from jaxprobe.runs.study import Study
 from jaxprobe.runs.summaries import by_split, noted, split_values, with_columns
 from jaxprobe.sweeps.artifacts import Direction, HeadSet
+from jaxprobe.sweeps.descriptions import describe_edits
 from jaxprobe.sweeps.doubts import LEAST_PROBABILITY
 from jaxprobe.sweeps.heads import control_sets
 from jaxprobe.sweeps.steering import control_directions
@@ -217,6 +218,8 @@ class Evaluation:
             result, notes = result.merge(parts), [*notes, *parts.attrs["notes"]]
         shown = [prefix + name for prefix in ("", "edited_") for name in ("answer", "score", "mentions", "invented")]
         result = result.assign({name: graded[name].drop_vars("group") for name in shown if name in graded})
+        if edits:
+            result.edited_answer.attrs["description"] = describe_edits(edits)
         result = with_columns(result, self.rows).assign_attrs(method=self.method, notes=[])
         return noted(result, *notes, *self._how_replied())
 

@@ -21,14 +21,15 @@ _MOST_WEIGHTS = 900_000  # of attention in all views, which take 2.4 MB of a rep
 
 
 def strongest_heads(result: xr.Dataset, count: int = HEADS_SHOWN) -> list[tuple[int, int]]:
-    """The significant heads and then the others, each by the size of their effect. Only the decoder's are inspected."""
+    """By the size of their effect. After the first half, significant ones come first. None of the tower's are."""
     effect = result.get("effect")
     if effect is None or set(effect.dims) != {"layer", "head"} or "tower" in effect.attrs:
         return []
     effect = effect.transpose("layer", "head")
     sizes = np.abs(effect.values).ravel()
     significant = result.significant.transpose(*effect.dims).values.ravel() if "significant" in result else sizes < 0
-    cells = [cell for cell in np.lexsort((-sizes, ~significant)) if np.isfinite(sizes[cell])][:count]
+    order = [*np.argsort(-sizes, stable=True)[: count // 2], *np.lexsort((-sizes, ~significant))]
+    cells = [cell for cell in dict.fromkeys(order) if np.isfinite(sizes[cell])][:count]
     places = (divmod(cell, effect.sizes["head"]) for cell in cells if effect.attrs.get("ranked", True))
     return [(int(effect["layer"][row]), int(effect["head"][column])) for row, column in places]
 

@@ -76,7 +76,7 @@ def explore(
 
 def _figures(command: str, dataset: xr.Dataset) -> StudyPage:
     match command.split():
-        case ["sketch", *_]:
+        case ["sketch", *_] | ["ground"]:
             from jaxprobe.studies.sketch.figures import page
         case ["relations", *_]:
             from jaxprobe.studies.relations.figures import page

@@ -1,13 +1,15 @@
 """What each sweep does, in a sentence that its result carries as the attribute `description`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xarray as xr
 
 from jaxprobe.interventions.sites import VISION
+from jaxprobe.sweeps.artifacts import Direction, HeadSet, head_names
 from jaxprobe.util.text import listed
 
+_NAMED = 10  # heads
 _TOKENS = {
     "": "the chosen tokens",
     "all": "every token",
@@ -30,6 +32,25 @@ _SITES = {"resid_post": "the residual stream after the layer", "z": "the head's 
 
 def tokens_in_words(name: str, in_tower: bool = False) -> str:
     return (_PATCHES if in_tower else _TOKENS).get(name, f"the {'patches' if in_tower else 'tokens'} `{name}`")
+
+
+def describe_edits(edits: Sequence[object]) -> str:
+    """Of what `ask` or an evaluation runs beside the unedited model."""
+
+    def one(edit: object) -> str:
+        if isinstance(edit, HeadSet):
+            names = head_names(edit.heads)
+            heads = (
+                f"the head{'s' * (len(names) > 1)} {listed(names)}" if len(names) <= _NAMED else f"{len(names)} heads"
+            )
+            return f"{heads} {f'scaled by {edit.scale:g}' if edit.scale else 'zeroed'} at {tokens_in_words(edit.at)}"
+        if isinstance(edit, Direction):
+            verb = f"added {edit.scale:g} times" if edit.mode == "add" else "projected out"
+            against = f" and subtracted at {tokens_in_words(edit.against)}" if edit.against else ""
+            return f"a direction {verb} at `{edit.site}` of layer {edit.layer}, at {tokens_in_words(edit.at)}{against}"
+        return "an edit from Python"
+
+    return f"It also ran with {listed(list(dict.fromkeys(map(one, edits))))}."
 
 
 def described(result: Any, sweep: str, **settings: Any) -> Any:

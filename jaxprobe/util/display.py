@@ -74,7 +74,7 @@ def shrunk(picture: Image.Image, side: int) -> Image.Image:
     return small
 
 
-def image_bytes(image: Image.Image, format: str = "png", quality: int = 90) -> bytes:
+def image_bytes(image: Image.Image, format: str = "png", quality: int = 80) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, format, quality=quality)
     return buffer.getvalue()

@@ -19,14 +19,10 @@ def invoked_with(arguments: Sequence[str]) -> Iterator[None]:
         command_line.reset(token)
 
 
-def as_shell(words: Sequence[str]) -> str:
-    """Text that a shell reads back as just these words."""
-
-    def quoted(word: str) -> str:
-        if printable_lines(word) == word:
-            return shlex.quote(word)
-        # A page cannot show these characters, so they are spelt out as bash and zsh read them.
-        data = word.encode(errors="surrogateescape")
-        return "$'" + "".join(chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in data) + "'"
-
-    return " ".join(map(quoted, words))
+def shell_word(word: str) -> str:
+    """Text that a shell reads back as just this argument."""
+    if printable_lines(word) == word:
+        return shlex.quote(word)
+    # A page cannot show these characters, so they are spelt out as bash and zsh read them.
+    data = word.encode(errors="surrogateescape")
+    return "$'" + "".join(chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in data) + "'"

@@ -25,7 +25,7 @@ def test_the_head_sweep_prints_json_and_writes_a_run(one, prompt, hooks, inputs)
     page = Path("runs/cat/report.html").read_text()
     Path("runs/cat/report.html").unlink()
     assert jaxprobe("report", "runs/cat").code == 0
-    assert Path("runs/cat/report.html").read_text() == page and "attention of the last token, head" in page
+    assert Path("runs/cat/report.html").read_text() == page and '"attention":' in page
 
 
 @pytest.mark.full
@@ -65,7 +65,7 @@ MORE_SWEEPS = [
     ("heads", {"part": "mlp", "ablation": "mean", "metric": "kl"}, "effect", (3,), "change in kl"),
     ("heads", {"top": 3, "draws": 2, "at": "last", "layers": "1-2"}, "effect", (2, 6), "flatters"),
     ("heads", {"heads": "1.2,0.3", "draws": 2, "freeze_attention": True}, "k", (2,), "same-layer"),
-    ("patch", {"corrupt_image": "corrupt.png", "by": "cell"}, "patched", (3, 4), "effect at layer 2"),
+    ("patch", {"corrupt_image": "corrupt.png", "by": "cell"}, "patched", (3, 4), '"by":"cell"'),
     ("patch", {"corrupt_image": "corrupt.png", "by": "path", "receivers": "2.0"}, "effect", (2, 6), "corrupt"),
 ]
 

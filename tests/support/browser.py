@@ -65,6 +65,7 @@ def illegible(page):
             const [own, all] = [text, text.ownerSVGElement].map((each) => each.getBoundingClientRect());
             const { a, b } = text.getScreenCTM() ?? {};
             return all.width && (parseFloat(getComputedStyle(text).fontSize) * Math.hypot(a, b) < 10 ||
-                own.left < all.left - 2 || own.right > all.right + 2 || own.top < all.top - 3 || own.bottom > all.bottom + 3);
+                own.left < all.left - 2 || own.right > all.right + 2 ||
+                own.top < all.top - 3 || own.bottom > all.bottom + 3);
         }).map((text) => text.textContent)"""
     )

@@ -22,6 +22,7 @@ from jaxprobe.parity.references import reference_of
 from jaxprobe.parity.stages import check_parity
 from jaxprobe.prompts.geometry import Preprocessing
 from jaxprobe.prompts.packing import pack
+from jaxprobe.sweeps.inspection import inspect_heads
 from tests.support.accelerators import load_for_an_accelerator
 from tests.support.checkpoints import SHARED, edit_config, noise_image
 from tests.support.hooks import QUESTION, Hooks, answer_ids, assert_close, blocking, rows_of, writing
@@ -176,6 +177,17 @@ class FamilyChecks:
         step = prompt.deciding_step(2)
         logits, cap = np.asarray(model.apply(params, prompt).token_logits[:, step]), model.config.logit_cap
         assert_close(direct.total, np.subtract(*(cap * np.arctanh(logits / cap) if cap else logits)))
+
+    @pytest.mark.full
+    def test_inspected_heads_attend_as_in_a_plain_pass(self, loaded):
+        model, params, processor = self.distinct(loaded)
+        prompt = processor(QUESTION, noise_image(*SIZES["square"]))
+        heads = [(0, 1), (model.config.layers - 1, 0)]
+        found = inspect_heads(model, params, prompt, heads, 1, jp.PrefixCache())
+        pattern = model.apply(params, prompt, capture=jp.Capture(pattern=prompt.last)).pattern
+        expected = [pattern[layer, head, :, : len(prompt.pieces)] for layer, head in heads]
+        np.testing.assert_allclose(found.attention, expected, atol=1e-5)  # both are NaN in a recurrent layer
+        assert (found.written_logit[:, :, 0] > 0).all() and (found.written_logit[:, :, 1] < 0).all()
 
     @pytest.mark.full
     def test_a_patched_path_equals_hooks(self, folder, loaded):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,8 +15,9 @@ from jaxprobe.prompts.images import ImageLike, image_digest
 from jaxprobe.studies.overlays.frames import Frame, FrameName, Origin, with_ruler
 from jaxprobe.studies.overlays.grammar import MAX_REPLY, NO_STROKE, parse, without_asides
 from jaxprobe.studies.overlays.overlay import Overlay, write_own
-from jaxprobe.studies.overlays.strokes import Stroke, how_many
+from jaxprobe.studies.overlays.strokes import Stroke
 from jaxprobe.util.files import File, read_text
+from jaxprobe.util.text import brief, counted
 
 if TYPE_CHECKING:  # a hosted model needs no JAX
     from jaxprobe.model.model import Model, Params
@@ -66,8 +66,8 @@ class Exchange:
     turns: tuple[str, ...]
 
     def __repr__(self) -> str:
-        turns = how_many(self.turns, "turn")
-        return f"Exchange(prompt={reprlib.repr(self.prompt)}, reply={reprlib.repr(self.reply)}, {turns})"
+        turns = counted(len(self.turns), "turn")
+        return f"Exchange(prompt={brief(self.prompt)}, reply={brief(self.reply)}, {turns})"
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Transcript:
     exchanges: tuple[Exchange, ...] = ()
 
     def __repr__(self) -> str:
-        return f"Transcript({how_many(self.exchanges, 'exchange')}, frame={self.frame!r}, origin={self.origin!r})"
+        return f"Transcript({counted(len(self.exchanges), 'exchange')}, frame={self.frame!r}, origin={self.origin!r})"
 
     def save(self, path: File) -> Path:
         """Writes the transcript as JSON. An existing file is replaced only if jaxprobe wrote it.
@@ -133,7 +133,7 @@ class Annotation:
     new_strokes: int
 
     def __repr__(self) -> str:
-        exchanges = how_many(self.transcript.exchanges, "exchange")
+        exchanges = counted(len(self.transcript.exchanges), "exchange")
         return f"Annotation({self.overlay!r}, {exchanges}, new_strokes={self.new_strokes})"
 
     def _repr_png_(self) -> bytes:

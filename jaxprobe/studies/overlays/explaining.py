@@ -1,6 +1,5 @@
 """An overlay read from the model itself: where its grounding heads look as it names each thing."""
 
-import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -19,8 +18,9 @@ from jaxprobe.prompts.processor import Processor
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.studies.overlays import noun_phrases
 from jaxprobe.studies.overlays.overlay import Overlay
-from jaxprobe.studies.overlays.strokes import Stroke, how_many
+from jaxprobe.studies.overlays.strokes import Stroke
 from jaxprobe.sweeps.artifacts import head_names
+from jaxprobe.util.text import brief, counted
 
 MAX_THINGS = 8  # more cannot be read on one picture
 _COLOURS = ("#e6194b", "#1f6fff", "#00a843", "#e06c00", "#a020f0", "#00b5c9", "#f032e6", "#9a6324")
@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
     def __repr__(self) -> str:
         box, point = (", ".join(f"{value:g}" for value in values) for values in (self.box, self.point))
-        label = reprlib.repr(self.label)
+        label = brief(self.label)
         return f"Region({self.number}, {label}, named_in={self.named_in!r}, box=({box}), point=({point}))"
 
 
@@ -66,7 +66,9 @@ class Explanation:
     heads: tuple[tuple[int, int], ...]
 
     def __repr__(self) -> str:
-        return f"Explanation({self.overlay!r}, {how_many(self.regions, 'region')}, {how_many(self.heads, 'head')})"
+        return (
+            f"Explanation({self.overlay!r}, {counted(len(self.regions), 'region')}, {counted(len(self.heads), 'head')})"
+        )
 
     def _repr_png_(self) -> bytes:
         return self.overlay._repr_png_()

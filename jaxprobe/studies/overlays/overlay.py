@@ -5,7 +5,6 @@ import contextlib
 import io
 import os
 import re
-import reprlib
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,8 +20,9 @@ from jaxprobe.prompts.images import ImageLike, load_image
 from jaxprobe.studies.overlays import svg
 from jaxprobe.studies.overlays.frames import Frame, FrameName, Origin, font_file
 from jaxprobe.studies.overlays.grammar import parse
-from jaxprobe.studies.overlays.strokes import Stroke, how_many, one_line
+from jaxprobe.studies.overlays.strokes import Stroke, one_line
 from jaxprobe.util.files import File, as_path, read_text, write_whole
+from jaxprobe.util.text import brief, counted
 
 SUFFIXES = (".svg", ".png", ".html")
 _MAX_SVG = 500_000_000  # bytes, nearly all of them the picture's
@@ -60,11 +60,11 @@ class Overlay:
     original: bytes | None = field(default=None, repr=False)  # the picture's file, if it can be embedded as it is
 
     def __repr__(self) -> str:
-        parts = [f"{self.image.width}x{self.image.height} pixels", how_many(self.strokes, "stroke")]
+        parts = [f"{self.image.width}x{self.image.height} pixels", counted(len(self.strokes), "stroke")]
         about = {"prompt": self.prompt, "answer": self.answer}
-        parts += [f"{name}={reprlib.repr(text)}" for name, text in about.items() if text is not None]
+        parts += [f"{name}={brief(text)}" for name, text in about.items() if text is not None]
         if self.warnings:
-            parts.append(how_many(self.warnings, "warning"))
+            parts.append(counted(len(self.warnings), "warning"))
         return f"Overlay({', '.join(parts)})"
 
     def _repr_png_(self) -> bytes:

@@ -6,8 +6,7 @@ A curve is a chain of cubic Béziers that is pinned at both ends and sharp at it
 import itertools
 import math
 import re
-import reprlib
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -16,6 +15,7 @@ from jaxtyping import Bool, Float
 from PIL import ImageColor
 
 from jaxprobe.errors import InputError, unknown
+from jaxprobe.util.text import brief, counted
 
 Point = tuple[float, float]
 Kind = Literal["dot", "line", "curve", "arrow", "link", "box", "ellipse", "label"]
@@ -107,9 +107,9 @@ class Stroke:
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        parts = [repr(self.kind), repr(self.points) if len(self.points) <= 2 else how_many(self.points, "point")]
+        parts = [repr(self.kind), repr(self.points) if len(self.points) <= 2 else counted(len(self.points), "point")]
         named = {"radii": self.radii, "id": self.id, "text": self.text, "color": self.color}
-        parts += [f"{name}={reprlib.repr(value)}" for name, value in named.items() if value]
+        parts += [f"{name}={brief(value)}" for name, value in named.items() if value]
         return f"Stroke({', '.join(parts)})"
 
     def outline(self) -> Float[np.ndarray, "point 2"]:
@@ -138,10 +138,6 @@ class Stroke:
 def one_line(text: str) -> str:
     """On one line, and without the characters that XML cannot hold."""
     return " ".join(_NOT_XML.sub("\ufffd", text).split())
-
-
-def how_many(things: Sized, noun: str) -> str:
-    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
 
 
 def as_colour(text: str) -> str | None:

@@ -1,18 +1,16 @@
 """The viewer in Chromium, worked by mouse, by touch and by keyboard, on a narrow screen and on a wide one."""
 
 import io
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import jaxprobe as jp
 
-pytestmark = [pytest.mark.full, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")]
+pytestmark = pytest.mark.full
 
 WIDTH, HEIGHT = 400, 300
 EVIL = "</text></svg><script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
@@ -129,13 +127,6 @@ class Viewer:
         ink = Image.open(io.BytesIO(page.screenshot(omit_background=True))).getchannel("A")
         page.close()
         return np.array(ink.point(lambda alpha: 255 * (alpha > 127)).getbbox()) - margin
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
 
 
 @pytest.fixture(params=[320, 1280])
