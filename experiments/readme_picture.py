@@ -11,7 +11,7 @@ import jaxprobe as jp
 from experiments import common
 from jaxprobe.prompts.scene import QUESTION, draw_scene
 
-WIDTH, HEIGHT = 1100, 880
+WIDTH, HEIGHT = 1280, 790
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -36,8 +36,9 @@ def main(argv: list[str] | None = None) -> None:
         for key in ("Home", *["ArrowDown"] * layer, *["ArrowRight"] * head):
             page.locator(".area").first.press(key)
         page.locator(f"[title='position {clean.span('circle').positions[-1]}'] input").check()
-        page.evaluate("document.activeElement.blur(); scrollTo(0, 0)")
-        page.screenshot(path=args.out)
+        page.add_style_tag(content=f":focus-visible {{ outline: 0 !important }} main {{ min-height: {2 * HEIGHT}px }}")
+        top = page.evaluate("document.querySelector('section').offsetTop") - 8
+        page.screenshot(path=args.out, full_page=True, clip={"x": 0, "y": top, "width": WIDTH, "height": HEIGHT})
     print(f"{args.out}: the clean margin is {float(patched.clean):.2f}")
 
 

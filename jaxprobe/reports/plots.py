@@ -144,7 +144,7 @@ def draw(titled: dict[str, Quantity], scale: Scale, ax: Axes | None = None) -> F
     lines = as_lines(first)
     if lines is None:
         rows, columns = first.values.shape
-        size = np.clip(1.4 + 0.2 * columns, 3, 9), np.clip(1.2 + 0.11 * rows, 2.2, 7)
+        size = np.clip(1.4 + 0.24 * columns, 3, 9), np.clip(1.2 + 0.11 * rows, 2.2, 7)
         if _has_words(first):
             size = max(2.4, 1 + 0.62 * columns), 1.6 + 0.16 * rows
     else:
@@ -241,7 +241,8 @@ def _lines(axes: Axes, lines: Quantity) -> dict[str, Any]:
         plain(name, 24): _series(axes, series, x, offset, f"C{index}")
         for index, (name, series) in enumerate(series_of(lines).items())
     }
-    legend.pop("", None)
+    if "" in legend and (only := legend.pop("")) and "random" in lines.companions:
+        legend["the direction"] = only
     legend |= {
         f"{role} directions": Line2D([], [], color=_GREY, linestyle=style)
         for role, style in _CONTROL_STYLES.items()

@@ -35,7 +35,15 @@ RATE, CHANGE_OF_RATE, UNBOUNDED = (0, 1), (-1, 1), (-np.inf, np.inf)
 
 
 class Summary(NamedTuple):
-    """Statistics of each cell. With fewer than `MIN_GROUPS` groups, the interval and the p-value are NaN."""
+    """Statistics of each cell. With fewer than 10 groups, the interval and the p-value are NaN.
+
+    Attributes:
+        mean: The mean over the examples.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+        p_adjusted: The p-value of the test against zero, corrected for the number of cells.
+        significant: Whether the cell passes that test at the level 0.05.
+    """
 
     mean: Float[np.ndarray, "*cells"]
     low: Float[np.ndarray, "*cells"]

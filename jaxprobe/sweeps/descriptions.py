@@ -27,7 +27,7 @@ _PARTS = {
     "attention": "each layer's attention",
     "layer": "each layer's attention and MLP",
 }
-_SITES = {"resid_post": "the residual stream after the layer", "z": "the head's output"}
+_SITES = {"resid_post": "residual stream", "z": "head outputs"}
 
 
 def tokens_in_words(name: str, in_tower: bool = False) -> str:
@@ -110,7 +110,7 @@ def _patching(settings: Mapping[str, Any], in_tower: bool) -> str:
         "cell": "one layer and image token at a time",
         "head": f"one head at a time, at {at}",
     }[by]
-    return (
-        f"Activations of the {source} prompt were written into the {target} prompt's run, {part}. What was written is "
-        f"{_SITES.get(site, f'the site `{site}`')}{', in the vision tower' * in_tower}."
-    )
+    what = _SITES.get(site, "activations")
+    verb = "was" if site == "resid_post" else "were"
+    where = f" at the site `{site}`" * (site not in _SITES) + " in the vision tower" * in_tower
+    return f"The {source} prompt's {what}{where} {verb} patched into the {target} prompt's run, {part}."

@@ -102,8 +102,9 @@ def test_each_sweep_says_what_it_edited_and_what_its_metric_means(vlm, prompt, s
     assert "log p(first answer) - log p(second answer)" in said(heads)
     assert "2 prompts, whose results are averaged" in said(jp.sweep_heads(model, params, [prompt, corrupt], at="last"))
     patched = jp.sweep_patch(model, params, prompt, corrupt, groups=["last"], direction="noise")
-    assert "the corrupt prompt were written into the clean prompt's run, one layer and token group (last)" in said(
-        patched
+    assert (
+        "The corrupt prompt's residual stream was patched into the clean prompt's run, one layer and token group (last)"
+        in said(patched)
     )
     blocked = jp.sweep_knockout(model, params, prompt, jp.logprob, at="span:cat", window=3)
     assert "from the tokens span:cat to the image tokens was blocked, in the 3 layers around" in said(blocked)
