@@ -17,6 +17,7 @@ from jaxprobe.util.text import printable, shorten
 
 NARROW = 3.6  # inches, at which ten-point text has 11 pixels on a screen of 320
 _NARROW_LINE, _NARROW_TICK = 36, 16  # characters
+_NARROW_GAP = 0.06  # of the height, between all panels, so that a title does not read as the label above it
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "jaxprobe"}  # text stays text, so every script has its glyphs
 
 
@@ -86,7 +87,7 @@ def make_narrow(figure: Figure) -> None:
     """Lays the figure out again for a phone: one panel under another, with text wrapped and legends below."""
     stacked = [axes for axes in figure.axes if axes.get_subplotspec() is not None]
     rows = max(axes.get_subplotspec().get_geometry()[0] for axes in stacked)  # type: ignore[union-attr]
-    height, grid = figure.get_figheight() / rows, figure.add_gridspec(len(stacked), 1)
+    height, grid = figure.get_figheight() / rows, figure.add_gridspec(len(stacked), 1, hspace=_NARROW_GAP)
     legends = [*figure.legends, *filter(None, (axes.get_legend() for axes in stacked))]
     entries = {
         _wrapped(text.get_text(), _NARROW_LINE): handle
@@ -96,15 +97,18 @@ def make_narrow(figure: Figure) -> None:
     }
     for legend in legends:
         legend.set(visible=False, in_layout=False)  # in a copied figure, `remove` would act on the original
+    figure.legends.clear()  # a figure's own would keep its margin even so
     for row, axes in enumerate(stacked):
         axes.set_subplotspec(grid[row])
         axes.tick_params(labelleft=True, labelbottom=True)
         for text in (axes.title, axes.xaxis.label, axes.yaxis.label):
             text.set_text(_wrapped(text.get_text(), _NARROW_LINE - 8))
         names = [own.get_text() for own in axes.get_yticklabels()]
-        if max(map(len, names), default=0) > _NARROW_TICK:
-            axes.set_yticks(axes.get_yticks(), [_wrapped(own, _NARROW_TICK) for own in names])
-            height = max(height, 1 + 0.17 * sum(-(-len(own) // _NARROW_TICK) + 0.3 for own in names))
+        if any(len(line) > _NARROW_TICK for own in names for line in own.splitlines()):
+            names = [textwrap.fill(own, _NARROW_TICK) for own in names]
+            axes.set_yticks(axes.get_yticks(), names)
+            # The rows are evenly spaced, so the tallest name decides.
+            height = max(height, 1.1 + 0.17 * len(names) * (max(own.count("\n") for own in names) + 1.3))
     columns = 2 if max(map(len, entries), default=0) <= _NARROW_TICK else 1
     if entries:
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns, frameon=False)
