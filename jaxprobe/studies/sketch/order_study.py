@@ -176,7 +176,8 @@ def ask_hosted(
         if any(reply.temperature is None for own in replies for reply in own):
             result = noted(result, f"{model.name} rejected the temperature, so it sampled as it does by default.")
         if folder is not None:
-            folder.finish(result)
+            pictures = [trial.image for trial in planned.trials for _ in range(runs)]
+            folder.finish(result, pictures=dict(zip(result.example.values.tolist(), pictures, strict=True)))
     return result
 
 

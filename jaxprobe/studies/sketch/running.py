@@ -225,7 +225,7 @@ def run_locate(flags: LocateFlags, model: ModelFlags) -> None:
         storage.write("mask.png", image_bytes(Image.fromarray(mask)))
         storage.write("overlay.png", image_bytes(marked(picture, found)))
     files = {Path(name).stem: f"{storage.root}/{name}" for name in ("heatmap.npy", "mask.png", "overlay.png")}
-    files["report"] = str(write_report(out))
+    files["report"] = str(write_report(out, page))
     if flags.json:
         return output.print_json(facts | files)
     for name in ("point", "box"):

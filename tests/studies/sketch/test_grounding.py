@@ -1,6 +1,7 @@
 """The grounding study from end to end: on planted attention, and on the small random model."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import jaxprobe as jp
 from jaxprobe.grounding import heads as head_sets
 from jaxprobe.runs.folder import RunFolder
 from jaxprobe.runs.statistics import summarise
-from jaxprobe.studies.sketch import stored_attention
+from jaxprobe.studies.sketch import sentences, stored_attention
+from tests.support.browser import HOSTILE, WIDTHS, illegible, too_wide
 from tests.support.checkpoints import SHARED, needs_shared
 from tests.support.coco import COLOURS, write_coco
 from tests.support.commands import jaxprobe
@@ -137,6 +139,42 @@ def copy_of(run, out, command="sketch ground", **identity):
     return out
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "p", "verdict"),
+    [
+        (0.1, 0.4, 0.01, " (95% interval +0.10 to +0.40), which is significantly above zero"),
+        (0.1, 0.4, 0.2, " (95% interval +0.10 to +0.40), which is not shown to be above zero"),
+        (np.nan, np.nan, np.nan, ", with too few pictures for a test"),
+    ],
+)
+def test_the_opening_names_the_strongest_control_and_judges_a_baseline(planted, low, high, p, verdict):
+    run = jp.open_run(planted).reindex(rival=["random_heads", "centre", "other_query", "clip"])
+    for part, value in {"": 0.25, "_low": low, "_high": high, "_p": p}.items():
+        run[f"advantage{part}"].loc["clip"] = value
+    text = " ".join(sentences.of_grounding(run))
+    assert "24 questions about 12 pictures" in text and f"the baseline `clip` is +0.25{verdict}." in text
+    assert f"strongest control, random heads, is +{1 - pointing(run, 'random_heads'):.2f} (95% interval" in text
+
+
+def test_the_report_fits_both_widths_with_hostile_names(planted, tmp_path, visit):
+    names = {"category": [HOSTILE, "$^$", "a category with a very long name", "hat"], "rung": ["original", HOSTILE]}
+    path = jp.write_report(copy_of(jp.open_run(planted).assign_coords(names), tmp_path / "run"))
+    for width in WIDTHS:
+        page = visit(path, width)
+        page.click("summary")
+        assert (too_wide(page), illegible(page), page.evaluate("window.ran")) == ([], [], None)
+        assert page.locator("svg text:visible", has_text="$^$").count() and "</script>" in page.inner_text("header")
+    assert page.locator("section:has(h2:text-is('By rung')) td", has_text=HOSTILE).count() == 1
+
+
+def test_the_opening_of_one_picture_gives_its_point_and_box(tmp_path):
+    found = {"heads": "2.1, 2.3", "point": "45.2, 15.0", "box": "30.0, 0.0, 60.0, 29.7"}
+    with RunFolder.claim(tmp_path, "ground", {"settings": {"query_token": "last"}}) as folder:
+        folder.finish(xr.Dataset(found))
+    page = jp.write_report(tmp_path).read_text()
+    assert "heads 2.1 and 2.3" in page and "The point is (45, 15), and the box runs from (30, 0) to (60, 30)." in page
+
+
 def test_band_statistics_agree_with_scipy(planted, tmp_path):
     base, random = jp.open_run(planted).drop_dims(["layer", "head", "rank"]), np.random.default_rng(0)
     frequencies, folders = random.random((4, 10, 6)), []
@@ -169,6 +207,9 @@ def test_band_statistics_agree_with_scipy(planted, tmp_path):
         assert ours == pytest.approx(tuple(test(*points)))
     control = scipy.stats.pearsonr(points[0], run.by_category.sel(source="random_heads", measure="macc@0.1"))
     assert found["pearson_random_heads"]["order (reply) and 3"] == pytest.approx(control.statistic)
+    page = (tmp_path / "band" / "report.html").read_text()
+    assert "a depth of 0.30 to 0.90" in page and "controls in 4 of 4 runs" in page and "By pair of runs" in page
+    assert f"against {control.statistic:.2f} for random heads" in page
 
 
 def test_of_two_runs_on_the_same_pictures_the_one_that_grounds_counts(planted, tmp_path):
@@ -249,6 +290,12 @@ def test_ablation_and_steering_equal_a_plain_pass(vlm, model, coco):
     found, run = jaxprobe("sketch", "ablate", **flags, **model).json, jp.open_run("run")
     assert found["margin_change"]["chosen"] == pytest.approx(run.per_example.sel(set="chosen").mean("example").values)
     assert sorted(run.side.values) == ["Left", "Left", "Right", "Right"]
+    page = Path("run/report.html").read_text()
+    assert "heads 1.2 and 2.0 was multiplied by 0 and by 3 at every token" in page
+    most = np.abs(found["margin_change"]["chosen"]).argmax()
+    assert f"differs by {found['advantage']['random'][most]:+z.3f} from that for random heads" in page
+    assert '["example","question","truth","reply","outcome",' in page
+    assert f"wrong ({int((run.margin_per_example <= 0).sum())})" in page
     targets = {target.id: (picture, target) for picture in jp.sketch.read_targets(coco) for target in picture.targets}
     for name in run.example.values:
         picture, target = targets[name.removesuffix("/mirrored")]

@@ -10,6 +10,7 @@ import xarray as xr
 
 import jaxprobe as jp
 from jaxprobe.runs.examples import picture_of
+from jaxprobe.studies.sketch import sentences
 from jaxprobe.studies.sketch.order_study import likeliest
 from jaxprobe.studies.sketch.order_trials import design, summary
 from jaxprobe.studies.sketch.orders import chance_scores
@@ -118,7 +119,9 @@ def test_consensus_counts_among_sketches_with_the_same_parts(spg, tmp_path):
         "tea_pot": (ORDERS["tea_pot"], 6 / 9),
         "tree": (ORDERS["tree"], 1),
     }
-    assert "Human consensus" in (tmp_path / "run" / "report.html").read_text()
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "Human consensus" in page and "The mean agreement is 83%, where a random order matches 39%." in page
+    assert "from 67% for <code>tea_pot</code> to 100% for <code>tree</code>" in page
     (tmp_path / "cat.ndjson").write_text(json.dumps({"word": "cat", "drawing": [[[0], [0]]]}))
     jaxprobe("sketch", "consensus", data=tmp_path / "cat.ndjson").refused("labelled by part")
 
@@ -259,7 +262,32 @@ def test_a_model_that_copies_is_at_chance_and_the_report_says_so(spg, tmp_path):
     xr.testing.assert_allclose(result.score.squeeze(drop=True), result.chance)
     page = jp.write_report(tmp_path / "run").read_text()
     assert "repeats the shuffled list for 100%" in page and "not shown to beat chance" in page
-    assert "&lt;b&gt;body" in page and "<b>body" not in page
+    assert "<b>body" not in page and "No control picture was shown" in page and "so it beats chance" not in page
+    table = json.loads(re.search(r'id="examples".*?application/json">(.*?)</script>', page, re.S)[1])
+    rows = [dict(zip(table["names"], row, strict=True)) for row in zip(*table["columns"], strict=True)]
+    assert all(row["reply"].removeprefix("<b>") in row["question"] for row in rows) and min(table["pictures"]) == 0
+    for row in rows:
+        assert (row["outcome"] == "right") == (row["reply"] == "<b>" + row["truth"].replace(" > ", ", "))
+    assert [rows[end]["outcome"] for end in (0, -1)] == ["wrong", "right"]
+
+
+@pytest.mark.parametrize(
+    ("low", "p", "verdict"),
+    [
+        (0.1, 0.01, "+0.30 (95% interval +0.10 to +0.50), so it beats chance. It beats every control"),
+        (0.1, 0.2, "so it beats chance. It is not shown to do better than with no picture."),
+        (-0.1, 0.2, "+0.30 (95% interval -0.10 to +0.50). It is not shown to do better than with a blank canvas or no"),
+        (np.nan, np.nan, "+0.30. There are too few categories"),
+    ],
+)
+def test_the_opening_claims_only_what_the_intervals_and_tests_support(low, p, verdict):
+    values = {"score": 0.8, "score_low": low + 0.6, "score_high": 0.9, "correlation": np.nan}
+    values |= {"over_copying": 0.3, "over_copying_low": low, "over_copying_high": 0.5, "difference": 0.2}
+    values |= {"difference_low": ("control", [low] * 2), "difference_p_adjusted": ("control", [0.01, p])}
+    labels = {"readout": ["reply"], "metric": ["pair"], "condition": ["real", "blank", "no_image"]}
+    result = xr.Dataset(values, {"control": ["blank", "no_image"]}).expand_dims(labels)
+    text = " ".join(sentences.of_order(result.assign(sketches=50, categories=10)))
+    assert "50 sketches of 10 categories" in text and "has a Pair of 0.80" in text and verdict in text
 
 
 @pytest.mark.parametrize(
