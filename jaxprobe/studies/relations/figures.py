@@ -1,186 +1,164 @@
-"""The figures of `jaxprobe relations`, after those of "Who Is Left of Whom?"."""
+"""The pages and figures of `jaxprobe relations`, after those of "Who Is Left of Whom?"."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxprobe.reports.figures import Picture, StudyPage
-from jaxprobe.util.text import printable
+from jaxprobe.reports.figures import Picture, Plot, StudyPage, plain
+from jaxprobe.studies.relations import sentences, tables
+from jaxprobe.studies.relations.tables import worded
 
-_STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "text.parse_math": False,
-}
 _BANDS = "Bands are 95% intervals over families of scenes."
-_CONTROLS = ("shuffled", "orthogonal", "random")
-_REDRAWN = {
-    "bench": ["by_subset"],
-    "patch": ["recovery", "restore", "shift_by_layer", "flip_rate_by_layer", "shift_share"],
-    "locate": ["recovery", "relation_sign", "belief_swap", "prototypes"],
-    "roles": ["cosine", "norm_ratio", "disruption", "role", "orthogonal", "strength_curve"],
-    "steer": ["before", "after", "change", "count", "direction", "validation_gain", "validation_accuracy"],
-}
+_CONTROLS = ("shuffled", "orthogonal", "random", "control")
+_GREY = "#8a919e"
 
 
 def page(command: str, dataset: xr.Dataset) -> StudyPage:
-    name = command.split()[-1]
-    if name == "subspace":  # the report's own plots serve
-        return StudyPage(replaces=["basis"])
-    draw: dict[str, Callable[[xr.Dataset], Iterator[Picture]]] = {
-        "bench": _bench,
-        "patch": _patch,
-        "locate": _locate,
-        "roles": _roles,
-        "steer": _steer,
-    }
-    replaced = _REDRAWN[name]
-    if name == "patch":  # the counts are in the notes, and the transfer's means in its legend
-        replaced = [*replaced, "candidates", "passed", "aligned", "pairs", "shift", "flip_rate"]
-        if not dataset.pairs.sel(corruption="swap"):
-            replaced += ["leading", "staged"]
-    with matplotlib.rc_context(_STYLE):
-        return StudyPage(list(draw[name](dataset)), replaced)
+    """It also rewords `dataset`, the report's own copy of the result, for the report's tables."""
+    undrawn: Sequence[str] = ()
+    match command.removeprefix("relations "):
+        case "bench":
+            said, pictures = list(sentences.of_bench(dataset)), list(_bench(dataset))
+            tables.list_questions(dataset)
+        case "patch":
+            said, pictures = list(sentences.of_patch(dataset)), list(_patch(dataset))
+            if not dataset.pairs.sel(corruption="swap"):
+                tables.remove(dataset, "leading")
+            tables.remove(dataset, "staged", "candidates", "passed", "aligned", "pairs")  # the opening gives these
+            undrawn = ["leading"]
+        case "locate":
+            said, pictures = list(sentences.of_locate(dataset)), list(_locate(dataset))
+        case "roles":
+            said, pictures = list(sentences.of_roles(dataset)), list(_roles(dataset))
+        case "steer":
+            said, pictures = list(sentences.of_steer(dataset)), list(_steer(dataset))
+            tables.list_questions(dataset)
+            tables.remove(dataset, "direction")
+            undrawn = ["before", "after", "change", "count"]
+            for name in undrawn:
+                dataset[name].attrs["tabled"] = True
+        case "subspace":  # the report's own plot serves
+            said, pictures, undrawn = list(sentences.of_subspace(dataset)), [], ["shift"]
+            tables.remove(dataset, "basis")
+        case _:  # a study in Python can have any name
+            return StudyPage()
+    tables.put_in_words(dataset)
+    return StudyPage(pictures, [str(name) for name, own in dataset.items() if own.ndim and name not in undrawn], said)
 
 
 def _bench(result: xr.Dataset) -> Iterator[Picture]:
-    figure = _bars(result, ["by_subset"])
     hint = "A constant answer scores 50% in accuracy on balanced data, and 0% in both consistencies."
-    yield _picture("Accuracy and consistency", figure, hint)
+    yield Picture("Accuracy and consistency", _bars(result, ["by_subset"]), f"{hint} Lines are 95% intervals.")
 
 
 def _patch(result: xr.Dataset) -> Iterator[Picture]:
     drawn = [result.sel(corruption=name) for name in result.corruption.values[result.pairs.values > 0]]
     if not drawn:
         return
+    hint = f"Clean states written into the corrupt run; layer -1 is the embedding. {_BANDS}"
     for name, title in (("recovery", "Recovery rate"), ("restore", "Restore score")):
-        figure, panels = _panels(len(drawn))
+        figure, panels = _panels([f"{own.corruption.item()}, {int(own.pairs)} pairs" for own in drawn])
         for axes, own in zip(panels, drawn, strict=True):
-            _lines(axes, own, name, "group", share=name == "recovery", legend=axes is panels[-1])
-            axes.set_title(f"{own.corruption.item()}, {int(own.pairs)} pairs")
-        yield _picture(title, figure, f"Clean states written into the corrupt run; layer -1 is the embedding. {_BANDS}")
+            _lines(axes, own, name, "group", title.lower(), is_share=name == "recovery")
+            if name == "restore":
+                axes.axhline(1, color="black", linestyle="--", linewidth=0.8, label="clean run")
+                axes.axhline(0, color="black", linestyle=":", linewidth=0.8, label="corrupt run")
+        yield Picture(title, _with_legend(figure), hint)
     if result.pairs.sel(corruption="swap"):
-        figure, (shift, share, flips) = _panels(3)
-        _lines(shift, result, "shift_by_layer", "source", label="shift at the mentions", legend=False)
-        _lines(share, result, "shift_share", "source", label="as a share of the runs' difference", legend=False)
-        _lines(flips, result, "flip_rate_by_layer", "source", share=True)
-        rows = zip(*(result[name].values for name in ("source", "shift", "flip_rate")), strict=True)
-        means = "; ".join(f"{name}, shift {moved:.4g} and {flipped:.1%} flips" for name, moved, flipped in rows)
-        yield _picture("From source to query", figure, f"Corrupt states in the clean run. Over these layers: {means}.")
+        figure, (shift, share, flips) = _panels([""] * 3)
+        _lines(shift, result, "shift_by_layer", "source", "shift at the mentions")
+        _lines(share, result, "shift_share", "source", "shift as a share of\nthe runs' difference")
+        _lines(flips, result, "flip_rate_by_layer", "source", "flips to the corrupt answer", is_share=True)
+        hint = "Corrupt states in the clean run. The shift is how far they move the locations that the mentions hold."
+        yield Picture("From source to query", _with_legend(figure), f"{hint} {_BANDS}")
 
 
 def _locate(result: xr.Dataset) -> Iterator[Picture]:
-    figure, panels = _panels(3)
+    names = ["ids", "control"]
+    named = result.assign_coords(labels=names, axes=names)
+    figure, panels = _panels(
+        [*(f"location, from the {site}" for site in result.site.values), "relation, from the query"]
+    )
     for axes, site in zip(panels, result.site.values, strict=False):
-        _lines(axes, result.sel(site=site), "recovery", "labels", share=True, inside=True)
-        axes.set_title(f"location, from the {site}")
-    _lines(panels[2], result, "relation_sign", "axes", share=True, inside=True)
-    panels[2].set_title("relation, from the query")
-    yield _picture("Location IDs on held-out scenes", figure, _BANDS)
+        _lines(axes, named.sel(site=site), "recovery", "labels", "location accuracy", is_share=True)
+    _lines(panels[2], named, "relation_sign", "axes", "sign accuracy", is_share=True)
+    hint = f"The control has shuffled labels for the location, and orthogonal axes for the relation. {_BANDS}"
+    yield Picture("Location IDs on held-out scenes", _with_legend(figure), hint)
 
     if result.sizes["along"] > 1:
-        figure, panels = _panels(2)
-        for axes, site in zip(panels, result.site.values, strict=True):
-            layer = int(result.recovery.sel(site=site, labels="true").idxmax())
+        layers = {site: int(result.recovery.sel(site=site, labels="true").idxmax()) for site in result.site.values}
+        figure, panels = _panels([f"{site}, layer {layer}" for site, layer in layers.items()])
+        for axes, (site, layer) in zip(panels, layers.items(), strict=True):
             points = result.prototypes.sel(site=site, layer=layer).transpose("location", "along")
             for number, (name, (x, y, *_)) in enumerate(zip(points.location.values, points.values, strict=True)):
                 axes.scatter(x, y, label=name, marker="osD^v<>P*"[number])
             x_axis, y_axis, *_ = points.along.values
-            axes.set(title=f"{site}, layer {layer}", xlabel=f"{x_axis} axis", ylabel=f"{y_axis} axis", aspect="equal")
-            axes.set_adjustable("datalim")
-        panels[-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
+            axes.set(xlabel=f"{x_axis} axis", ylabel=f"{y_axis} axis", aspect="equal", adjustable="datalim")
         hint = "At the layer that recovers best. The ends of an axis lie 2 apart by construction; the rest is measured."
-        yield _picture("Location prototypes", figure, hint)
+        yield Picture("Location prototypes", _with_legend(figure), hint)
     if result.steered:
-        figure, (axes,) = _panels(1)
-        _lines(axes, result, "belief_swap", "direction", share=True)
-        yield _picture("Belief swap", figure, f"Of {int(result.steered)} rightly answered questions. {_BANDS}")
+        figure, (axes,) = _panels([""])
+        _lines(axes, result, "belief_swap", "direction", "belief-swap rate", is_share=True)
+        yield Picture("Belief swap", _with_legend(figure), f"The dashed lines are the controls. {_BANDS}")
 
 
 def _roles(result: xr.Dataset) -> Iterator[Picture]:
-    figure, (axes,) = _panels(1)
+    figure, (axes,) = _panels([""])
     for name in ("cosine", "norm_ratio"):
-        _line(axes, result, name, name.replace("_", " "))
-    axes.set(ylim=(min(0, float(result.cosine.min())), 1.02), ylabel="on held-out contrasts")
-    axes.legend()
-    yield _picture("Stability of the role direction", figure, _BANDS)
+        _line(axes, result, name, worded(name))
+    axes.set(ylim=(min(0, float(result.cosine.min())), 1.02), ylabel="on held-out scenes")
+    hint = f"The norm ratio is the norm of the objects' mean difference, over their mean norm. {_BANDS}"
+    yield Picture("Stability of the role direction", _with_legend(figure), hint)
 
-    figure, (by_layer, by_strength) = _panels(2)
-    for name, label in (("disruption", "role less orthogonal"), ("orthogonal", "orthogonal")):
-        _line(by_layer, result, name, label)
-    by_layer.set(title="at strength 1", ylabel="change in the margin")
-    by_layer.legend()
-    _line(by_strength, result, "strength_curve", "")
-    by_strength.set_title(f"at layers {', '.join(map(str, result.band.values))}")
-    for axes in (by_layer, by_strength):
-        axes.axhline(0, color="#8a919e", linewidth=0.8)
-    yield _picture("Disrupting the roles", figure, f"Below zero, the role direction does the more harm. {_BANDS}")
+    figure, panels = _panels(["at strength 1", plain(f"at layers {', '.join(map(str, result.band.values))}", 48)])
+    _line(panels[0], result, "disruption", "disruption")
+    _line(panels[0], result, "orthogonal", "control")
+    _line(panels[1], result, "strength_curve", "")
+    for axes in panels:
+        axes.axhline(0, color=_GREY, linewidth=0.8)
+        axes.set_ylabel("change in the margin")
+    hint = f"Below zero, the role direction does more harm than the control. {_BANDS}"
+    yield Picture("Disrupting the roles", _with_legend(figure), hint)
 
 
 def _steer(result: xr.Dataset) -> Iterator[Picture]:
-    figure = _bars(result, ["before", "after"])
-    yield _picture("Before and after steering", figure, "The paired intervals are those of the change, below.")
+    hint = "Lines are 95% intervals. The table by subset and measure has the paired interval of each change."
+    yield Picture("Before and after steering", _with_legend(_bars(result, ["before", "after"])), hint)
 
-    cells = [[_change(result.sel(subset=own, measure=each)) for each in result.measure] for own in result.subset]
-    figure = Figure(figsize=(10, 0.5 + 0.3 * len(cells)), layout="constrained")
-    axes = figure.add_subplot()
-    axes.set_axis_off()
-    rows = [[printable(name), *row] for name, row in zip(result.subset.values, cells, strict=True)]
-    header = ["", *(name.replace("_", " ") for name in result.measure.values)]
-    table = axes.table(rows, colLabels=header, colWidths=[1, 3, 3, 3], cellLoc="left", bbox=(0, 0, 1, 1))  # type: ignore[arg-type]
-    table.auto_set_font_size(False)
-    yield _picture("Change in points", figure, "Before > after, the change, its paired 95% interval, and the count.")
-
-    figure, (layers, strengths) = _panels(2)
-    for axes, name, chosen in ((layers, "validation_gain", "layer"), (strengths, "validation_accuracy", "strength")):
+    figure, panels = _panels([""] * 2)
+    choices = ("validation_gain", "layer", "gain in the margin"), ("validation_accuracy", "strength", "accuracy")
+    for axes, (name, chosen, label) in zip(panels, choices, strict=True):
         _line(axes, result, name, "")
         axes.axvline(float(result[chosen]), color="black", linestyle=":")
-        axes.set_ylabel(result[name].long_name)
-    yield _picture("The choice on validation scenes", figure, f"The dotted lines are the frozen values. {_BANDS}")
+        axes.set_ylabel(label)
+    hint = f"The layer is chosen at strength 1. The dotted lines are the frozen values. {_BANDS}"
+    yield Picture("The choice on validation scenes", figure, hint)
 
 
-def _change(cell: xr.Dataset) -> str:
-    if not cell["count"]:
-        return "none in this data"
-    names = "before", "after", "change", "change_low", "change_high"
-    before, after, change, low, high = (100 * float(cell[name]) for name in names)
-    interval = "" if np.isnan(low) else f" [{low:+.1f}, {high:+.1f}]"
-    return f"{before:.1f} > {after:.1f}   {change:+.1f}{interval}   n={int(cell['count'])}"
+def _panels(titles: Sequence[str], height: float = 3.2, share_rows: bool = False) -> tuple[Plot, list[Axes]]:
+    figure = Plot(10 if len(titles) > 1 else 6.5, height)
+    panels = list(figure.subplots(1, len(titles), sharey=share_rows, squeeze=False)[0])
+    for axes, title in zip(panels, titles, strict=True):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(title, fontsize="medium")
+    return figure, panels
 
 
-def _panels(count: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(10 if count > 1 else 6.5, 3.2), layout="constrained")
-    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+def _with_legend(figure: Plot) -> Plot:
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
 
 
-def _lines(
-    axes: Axes,
-    result: xr.Dataset,
-    name: str,
-    series: str,
-    *,
-    label: str | None = None,
-    share: bool = False,
-    legend: bool = True,
-    inside: bool = False,
-) -> None:
+def _lines(axes: Axes, result: xr.Dataset, name: str, series: str, label: str, is_share: bool = False) -> None:
     for each in result[series].values:
-        _line(axes, result.sel({series: each}), name, each)
-    axes.set_ylabel(label or result[name].long_name)
-    if share:
+        _line(axes, result.sel({series: each}), name, worded(each))
+    axes.set_ylabel(label)
+    if is_share:
         axes.set_ylim(-0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if legend:
-        axes.legend(loc="best" if inside else "upper left", bbox_to_anchor=None if inside else (1, 1))
 
 
 def _line(axes: Axes, result: xr.Dataset, name: str, label: str) -> None:
@@ -191,15 +169,13 @@ def _line(axes: Axes, result: xr.Dataset, name: str, label: str) -> None:
         low, high = (result[f"{name}_{end}"].values for end in ("low", "high"))
         axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set_xlabel(str(dim).split("_")[-1])
-    if x.dtype.kind in "iu":
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=x.dtype.kind in "iu", min_n_ticks=1))
 
 
-def _bars(result: xr.Dataset, names: Sequence[str]) -> Figure:
+def _bars(result: xr.Dataset, names: Sequence[str]) -> Plot:
     """A panel for each measure, and a bar for each subset and name."""
     places, height = np.arange(result.sizes["subset"]), 0.7 / len(names)
-    figure = Figure(figsize=(10, 1 + 0.45 * len(places)), layout="constrained")
-    panels = figure.subplots(1, result.sizes["measure"], sharey=True)
+    figure, panels = _panels([""] * result.sizes["measure"], 0.8 + 0.55 * len(places), share_rows=True)
     for axes, measure in zip(panels, result.measure.values, strict=True):
         own = result.sel(measure=measure)
         for number, name in enumerate(names):
@@ -207,14 +183,9 @@ def _bars(result: xr.Dataset, names: Sequence[str]) -> Figure:
             axes.barh(rows, own[name].values, height, label=name, alpha=0.75)
             axes.hlines(rows, own[f"{name}_low"].values, own[f"{name}_high"].values, color="black", linewidth=1)
             for row, value in zip(rows, own[name].values, strict=True):
-                axes.text(1.02, row, "none" if np.isnan(value) else f"{100 * value:.1f}", va="center")
-        axes.set(title=measure.replace("_", " "), xlim=(0, 1), ylim=(len(places) - 0.5, -0.5))
-        axes.set_yticks(places, list(map(printable, result.subset.values)))
+                axes.text(1.03, row, "none" if np.isnan(value) else f"{value:.1%}", va="center")
+        axes.set(xlabel=worded(measure), xlim=(0, 1.45), xticks=[0, 0.5, 1], ylim=(len(places) - 0.5, -0.5))
+        axes.spines["bottom"].set_bounds(0, 1)
+        axes.set_yticks(places, [plain(subset, 32) for subset in result.subset.values])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-    if len(names) > 1:
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     return figure
-
-
-def _picture(title: str, figure: Figure, hint: str) -> Picture:
-    return Picture(title, figure, hint)
