@@ -5,13 +5,23 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from PIL import Image, ImageDraw, ImageOps
 from playwright.sync_api import sync_playwright
 
 import jaxprobe as jp
 from experiments import common
-from jaxprobe.prompts.scene import QUESTION, draw_scene
 
-WIDTH, HEIGHT = 1280, 790
+QUESTION = "Is the red circle on the left or the right? Answer with one word."
+WIDTH, HEIGHT = 1280, 846
+
+
+def draw_scene() -> Image.Image:
+    """A red circle on the left and a blue square on the right, as in `jaxprobe demo`."""
+    scene = Image.new("RGB", (1024, 768), "white")
+    pen = ImageDraw.Draw(scene)
+    pen.ellipse((110, 254, 370, 514), fill="#d62728")
+    pen.rectangle((664, 264, 904, 504), fill="#1f5fd6")
+    return scene.resize((512, 384), Image.Resampling.LANCZOS)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -22,9 +32,8 @@ def main(argv: list[str] | None = None) -> None:
     flags.add_argument("--out", default="docs/picture.png")
     args = flags.parse_args(argv)
     model, params, processor = jp.load(args.model, max_image_tokens=args.max_image_tokens)
-    clean, corrupt = (
-        processor(QUESTION, draw_scene(mirrored), answers=["Left", "Right"]) for mirrored in (False, True)
-    )
+    scenes = draw_scene(), ImageOps.mirror(draw_scene())
+    clean, corrupt = (processor(QUESTION, scene, answers=["Left", "Right"]) for scene in scenes)
     patched = jp.sweep_patch(model, params, clean, corrupt, by="head", at="last")
     layer, head = map(int, args.heads.split("."))
 

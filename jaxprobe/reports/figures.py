@@ -43,6 +43,7 @@ class StudyPage:
     pictures: Sequence[Picture] = ()
     replaces: Collection[str] = ()  # variables that need no plot of their own
     sentences: Sequence[str] = ()  # what was done, what is measured, and what was found
+    result: xr.Dataset | None = None  # as the page's tables should show it
 
 
 Figures = Callable[[str, xr.Dataset], StudyPage]  # from a run's command and its result

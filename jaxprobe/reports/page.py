@@ -39,7 +39,7 @@ class Contents:
             if array.dims == ("example",):
                 continue  # the examples have a table of their own
             if array.name in study.replaces:
-                contents.replaced += names * (0 < array.size <= charts.MOST_ROWS and not is_by_example(array))
+                contents.replaced += names * (array.size > 0 and not is_by_example(array))
             elif array.ndim == 0:
                 contents.key_figures.append(quantity)
             elif array.dims == (SPLIT,):
@@ -67,16 +67,10 @@ class Page:
         dataset, contents = self.dataset, Contents.of(self.dataset, self.study)
         manifest: Mapping[str, Any] = dataset.attrs.get("manifest", {})
         found = {str(own.values.name): own for own in (*contents.key_figures, *contents.plotted)}
-        done = sentences.what_was_done(dataset, manifest, self.model, self.examples)
-        paragraphs = [
-            [*done, *self.study.sentences[:1]],
-            [*sentences.what_is_measured(dataset, self.examples), *self.study.sentences[1:2]],
-            [*sentences.what_was_found(dataset, found), *self.study.sentences[2:]],
-        ]
         page = _template().render(
             inline=inline,
             command=printable(manifest.get("command", "explorer")),
-            paragraphs=[own for own in paragraphs if own],
+            paragraphs=[own for own in self._opening(found) if own],
             notes=dataset.attrs.get("notes", []),
             command_line=list(map(shell_word, manifest.get("command_line") or ())),
             key_figures=[_key_figure(own) for own in contents.key_figures if not _is_said(own, found)],
@@ -93,6 +87,15 @@ class Page:
             environment=list(tables.settings(manifest.get("info", {}))),
         )
         return page.encode(errors="backslashreplace").decode()
+
+    def _opening(self, found: Mapping[str, Quantity]) -> list[list[str]]:
+        if own := list(self.study.sentences):  # a study counts its own questions, and has its own measures
+            return [[*sentences.the_model(self.model), *own[:1]], own[1:2], own[2:]]
+        return [
+            list(sentences.what_was_done(self.dataset, self.model, self.examples)),
+            list(sentences.what_is_measured(self.dataset, self.examples)),
+            list(sentences.what_was_found(self.dataset, found)),
+        ]
 
 
 def _is_said(figure: Quantity, found: Mapping[str, Quantity]) -> bool:

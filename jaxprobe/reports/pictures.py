@@ -17,14 +17,14 @@ _WORD_WIDTH, _WORD_LENGTH = 0.5, 8  # in inches and in characters
 _WIDEST = 14  # inches
 
 
-def greyed(picture: Image.Image) -> Image.Image:
+def _greyed(picture: Image.Image, darkest: int) -> Image.Image:
     """So that every colour over it is data."""
-    return picture.convert("L").point(lambda level: 130 + level * 0.45).convert("RGB")
+    return picture.convert("L").point(lambda level: darkest + level * (250 - darkest) / 255).convert("RGB")
 
 
 def over_picture(picture: Image.Image, found: TokenValues, ax: Axes | None) -> Figure:
     chosen = np.unique(np.linspace(0, len(found.titles) - 1, _MOST_PANELS).round().astype(int))
-    background, (width, height) = greyed(shrunk(picture, _SIDE)), picture.size
+    background, (width, height) = _greyed(shrunk(picture, _SIDE), 50 if found.words is None else 110), picture.size
     maps = [found.geometry.paint(found.values[row], found.view, background.size) for row in chosen]
     scale = Scale.covering(np.stack(maps), found.signed)
     inches = 3.6 if len(chosen) == 1 else 2.6

@@ -38,13 +38,14 @@ def write_report(path: str | os.PathLike[str], figures: Figures | None = None) -
 def page_of_run(storage: Storage, figures: Figures | None) -> Page:
     dataset = read_run(storage)
     manifest = dataset.attrs["manifest"]
+    study = StudyPage() if figures is None else figures(manifest["command"], dataset)
     return Page(
-        dataset,
+        dataset if study.result is None else study.result,
         str(manifest["info"].get("model") or ""),
         described_examples(manifest),
         read_views(storage, manifest.get("views", 0)),
         read_thumbnails(storage),
-        StudyPage() if figures is None else figures(manifest["command"], dataset),
+        study,
     )
 
 

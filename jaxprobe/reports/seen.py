@@ -24,9 +24,10 @@ ATTENTION_TINTS = css_colours(Scale(0, 1, signed=False).tint(), 65)
 
 def shown_view(view: View, picture_count: int) -> dict[str, Any]:
     """`picture_count` is of all the page's views, whose pictures share a fixed number of pixels."""
-    # Signed maps are effects in one unit, and share a scale.
+    # The other maps are masks, or effects in one unit, and share a scale.
     effects = [values.ravel() for title, values in view.overlays.items() if not _is_attention(title)]
-    shared = Scale.covering(np.concatenate([np.zeros(0), *effects]), signed=True)
+    joined = np.concatenate([np.zeros(0), *effects])
+    shared = Scale.covering(joined, signed=bool((joined < 0).any()))
     side = MAX_PICTURE_SIDE if view.illustrates else int(np.sqrt(_PIXELS / max(picture_count, 1)))
     tile_side = _TILE_SIDE if len(view.processed) <= _FEW else _SMALL_TILE_SIDE
     return {

@@ -36,7 +36,13 @@ def _code(text: object) -> Markup:
     return Markup("<code>{}</code>").format(printable(text))
 
 
-def what_was_done(dataset: xr.Dataset, manifest: Mapping[str, Any], model: str, examples: Examples) -> Iterator[str]:
+def the_model(name: str) -> Iterator[str]:
+    if name:
+        yield Markup("The model is <b>{}</b>.").format(printable(name))
+
+
+def what_was_done(dataset: xr.Dataset, model: str, examples: Examples) -> Iterator[str]:
+    manifest = dataset.attrs.get("manifest", {})
     subject = Markup("<b>{}</b>").format(printable(model)) if model else Markup("The model")
     if len(examples) == 1:
         shown = " shown a picture and" if examples[0].get("image") else ""
@@ -51,8 +57,8 @@ def what_was_done(dataset: xr.Dataset, manifest: Mapping[str, Any], model: str, 
         )
         grouped = f" in {counted(groups, 'independent group')}" * (groups < len(examples))
         yield Markup("{} was run on {}{}.").format(subject, counted(len(examples), "example"), grouped)
-    elif model:
-        yield Markup("The model is {}.").format(subject)
+    else:
+        yield from the_model(model)
     settings = manifest.get("identity", {}).get("settings")
     settings = settings if isinstance(settings, dict) else {}
     carried = dict.fromkeys(own.attrs["description"] for own in dataset.values() if "description" in own.attrs)
@@ -139,6 +145,9 @@ def what_was_found(dataset: xr.Dataset, found: Mapping[str, Quantity]) -> Iterat
         names = ("accuracy", "edited_accuracy", "chair_s", "edited_chair_s")
         figures = (found[name] for name in names if _is_scalar(dataset, name))
         yield from (f"The {own.caption.replace('CHAIR: ', '')} is {_with_interval(own, 0)}." for own in figures)
+    if "explained_variance" in dataset and dataset.explained_variance.dims == ("kind",):
+        shares = [f"{float(own):z.0%} at {own.kind.item()} tokens" for own in dataset.explained_variance.dropna("kind")]
+        yield f"Of the activations' variance, the dictionary explains {listed(shares) or 'an unknown share'}."
     if "truncated" in dataset and "answer" in dataset:
         yield from _of_the_replies(dataset)
 
@@ -215,6 +224,13 @@ def _of_the_probe(found: Mapping[str, Quantity]) -> Iterator[str]:
     if probe.has_interval:
         beats = probe.flat("low")[best] > rival
         yield f"Its interval {'lies' if beats else 'does not lie'} above that, so the probe {_verdict(beats)} them."
+    if "steered" in found and "advantage" in found:
+        cell = int(found["steered"].ranked()[0])
+        yield (
+            f"Pushing each example away from its label changes the margin by at most "
+            f"{_with_interval(found['steered'], cell)}, at {found['steered'].place(cell)}, where random directions "
+            f"change it by {_number(found['random'].values[cell])}. Only a clear drop shows that the model uses it."
+        )
 
 
 def _of_the_replies(dataset: xr.Dataset) -> Iterator[str]:

@@ -15,7 +15,7 @@ from jaxprobe.runs.formats import long_form, variables_by_dims
 from jaxprobe.runs.outcomes import OUTCOMES, failures_first, likeliest_answers, outcomes
 from jaxprobe.runs.summaries import SPLIT
 from jaxprobe.runs.views import Thumbnails
-from jaxprobe.util.text import printable, printable_lines, shorten
+from jaxprobe.util.text import listed, printable, printable_lines, shorten
 
 MOST_EXAMPLES = 20_000
 _EXAMPLE_BYTES = 2_500_000
@@ -26,8 +26,8 @@ _MOST_SETTINGS = 30  # entries of one list or dict in the manifest
 
 def described_examples(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The rows of the data, as a study's identity has them. Other runs have none."""
-    listed = manifest.get("identity", {}).get("examples")
-    return [own for own in listed if isinstance(own, dict) and "prompt" in own] if isinstance(listed, list) else []
+    rows = manifest.get("identity", {}).get("examples")
+    return [own for own in rows if isinstance(own, dict) and "prompt" in own] if isinstance(rows, list) else []
 
 
 def examples_table(
@@ -114,7 +114,7 @@ def tables(dataset: xr.Dataset) -> Iterator[dict[str, Any]]:
         columns = long_form(dataset[names], dims)
         rows = itertools.islice(zip(*columns.values(), strict=True), MOST_ROWS)
         yield {
-            "caption": f"By {' and '.join(caption(dataset[dim]) for dim in dims)}" if dims else "Overall",
+            "caption": f"By {listed([caption(dataset[dim]) for dim in dims])}" if dims else "Overall",
             "columns": [caption(dataset[name]) for name in columns],
             "rows": [[shorten(_cell(value), _TEXT_LENGTHS[1]) for value in row] for row in rows],
             "row_count": dataset[names[0]].size,

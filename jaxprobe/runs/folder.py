@@ -16,10 +16,9 @@ import xarray as xr
 from jaxprobe.devices import hosts
 from jaxprobe.errors import InputError
 from jaxprobe.runs import formats
-from jaxprobe.runs.examples import Pictured
 from jaxprobe.runs.first_host import FirstHostStorage
 from jaxprobe.runs.formats import to_json, write_tables
-from jaxprobe.runs.views import View, write_thumbnails, write_views
+from jaxprobe.runs.views import Thumbnails, View, write_thumbnails, write_views
 from jaxprobe.util.bucket import Url
 from jaxprobe.util.files import digest
 from jaxprobe.util.invocation import command_line
@@ -167,9 +166,7 @@ class RunFolder:
     def save(self, name: str, dataset: xr.Dataset) -> None:
         self._storage.write(chunk_file(name), formats.encode(dataset))
 
-    def finish(
-        self, dataset: xr.Dataset, views: Sequence[View] = (), pictures: Mapping[str, Pictured] | None = None
-    ) -> None:
+    def finish(self, dataset: xr.Dataset, views: Sequence[View] = (), thumbnails: Thumbnails | None = None) -> None:
         """Write the result, its tables, its views and the examples' thumbnails, and then mark the run complete."""
         self._storage.write(_ARRAYS, formats.encode(dataset))
         tables = write_tables(self._storage, dataset)
@@ -177,8 +174,8 @@ class RunFolder:
             if name not in tables["files"] and re.fullmatch(r"[\w.-]+\.csv", name):
                 self._storage.write(name, b"")  # an earlier result's table must not pass for this one's
         write_views(self._storage, views)
-        if pictures:
-            write_thumbnails(self._storage, pictures)
+        if thumbnails is not None and thumbnails.jpegs:
+            write_thumbnails(self._storage, thumbnails)
         finished = {"complete": True, "tables": tables, "views": len(views), "command_line": command_line.get()}
         write_manifest(self._storage, self._manifest | finished)
 

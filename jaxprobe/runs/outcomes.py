@@ -30,18 +30,17 @@ _LEADS = {
 def outcomes(result: xr.Dataset) -> list[str]:
     """One of `OUTCOMES` for each example. It is empty where the result does not tell."""
     if result.attrs.get("method") in ("likelihood", "generation") and _by_example(result, "score"):  # an evaluation
-        edited = result.get("edited_score", result.score).values
         sign = -1 if "invented" in result else 1  # a caption scores 1 if it invents something
-        changes = sign * (edited - result.score.values)
-        own = [_graded(score, "invented" in result) for score in result.score.values]
-        return np.select([changes < 0, changes > 0], ["broken by the edit", "mended by the edit"], own).tolist()
+        unedited = [_graded(score, "invented" in result) for score in result.score.values]
+        return _with_changes(unedited, sign * (result.get("edited_score", result.score) - result.score).values)
     if (leads := _leads(result)) is not None:
         return ["right" if lead > 0 else "wrong" for lead in leads]
     if _by_example(result, "answer") and _by_example(result, "truth"):
-        pairs = zip(result.answer.values.astype(str), result.truth.values.astype(str), strict=True)
-        return [
-            truth and ("right" if normalised(reply) == normalised(truth) else OUTCOMES[3]) for reply, truth in pairs
-        ]
+        before, after = (
+            _matches(own, result.truth) for own in (result.answer, result.get("edited_answer", result.answer))
+        )
+        unedited = np.select([result.truth.values == "", before > 0], ["", "right"], "not the truth's words").tolist()
+        return _with_changes(unedited, after - before)
     return [""] * result.sizes.get("example", 0)
 
 
@@ -61,6 +60,15 @@ def likeliest_answers(result: xr.Dataset, examples: Sequence[Mapping[str, Any]])
         return answer if lead > 0 else rivals.pop() if len(rivals) == 1 else "(another choice)"
 
     return [likeliest(*pair) for pair in zip(examples, leads, strict=True)]
+
+
+def _matches(replies: xr.DataArray, truths: xr.DataArray) -> np.ndarray:
+    pairs = zip(replies.values.astype(str), truths.values.astype(str), strict=True)
+    return np.array([bool(truth) and normalised(reply) == normalised(truth) for reply, truth in pairs], int)
+
+
+def _with_changes(unedited: list[str], gains: np.ndarray) -> list[str]:
+    return np.select([gains < 0, gains > 0], ["broken by the edit", "mended by the edit"], unedited).tolist()
 
 
 def _by_example(result: xr.Dataset, name: str) -> bool:

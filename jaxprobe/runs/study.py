@@ -37,7 +37,7 @@ from jaxprobe.runs.outcomes import failures_first
 from jaxprobe.runs.reading import Data, as_examples
 from jaxprobe.runs.statistics import split_groups
 from jaxprobe.runs.summaries import Collector, by_split, cancelling, noted, split_values, summary, with_columns
-from jaxprobe.runs.viewing import EXAMPLES_SHOWN, inspected_views, mean_attention, strongest_heads
+from jaxprobe.runs.viewing import EXAMPLES_SHOWN, inspected_views, mean_attention, strongest_heads, thumbnails_of
 from jaxprobe.runs.views import View
 from jaxprobe.sweeps.doubts import UNMOVED
 from jaxprobe.sweeps.pending import Adviser, Options, resolve
@@ -357,7 +357,7 @@ class Study:
         if self._folder is not None:
             if not views and strongest_heads(result) and "description" in result.effect.attrs:  # of this model's heads
                 views = self.views(result)
-            self._folder.finish(result, views, self._pictures(result))
+            self._folder.finish(result, views, thumbnails_of(self._pictures(result)))
         return result
 
     # Not public: the first few examples as the model got them, with what the result's strongest heads do there.
@@ -372,9 +372,12 @@ class Study:
         return [replace(view, overlays=overlays.get(view.label, {})) for view in views]
 
     def _pictures(self, result: xr.Dataset) -> dict[str, Pictured]:
-        images = {example.id: example.image for example in self.examples}
-        ids = result.example.values[failures_first(result)].tolist() if "example" in result.dims else []
-        return {name: images[name] for name in ids if images.get(name)}
+        """By the example's id, in the order in which they earn a thumbnail."""
+        if "example" not in result.dims:
+            return {}
+        images: dict[str, Pictured] = {example.id: example.image for example in self.examples if example.image}
+        ids = result.example.values[failures_first(result)].tolist()
+        return {name: images[name] for name in ids if name in images} | images
 
     def _each(self, name: str, function: Callable[[Case], Any], chosen: list[int], options: Options) -> xr.Dataset:
         rows = {index: row for row, index in enumerate(chosen)}

@@ -1,7 +1,9 @@
-"""Making the views of a run's first examples, while the model and the pictures are at hand."""
+"""Making the views and thumbnails of a run's examples, while the model and the pictures are at hand."""
 
+import base64
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import xarray as xr
@@ -11,12 +13,16 @@ from jaxprobe.engine.unedited import observe
 from jaxprobe.interventions.captures import Capture
 from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.geometry import THUMBNAIL
+from jaxprobe.prompts.images import load_image
 from jaxprobe.prompts.prompt import Prompt
-from jaxprobe.runs.views import MAX_OVERLAY_SIDE, MEAN_ATTENTION, View
+from jaxprobe.runs.examples import Pictured, picture_of
+from jaxprobe.runs.views import MAX_OVERLAY_SIDE, MEAN_ATTENTION, Thumbnails, View
 from jaxprobe.sweeps.inspection import inspect_heads
+from jaxprobe.util.display import image_bytes, shrunk
 
 EXAMPLES_SHOWN = 3
 HEADS_SHOWN = 12
+_MOST_THUMBNAILS, _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 300, 96, 60
 _MOST_WEIGHTS = 900_000  # of attention in all views, which take 2.4 MB of a report
 
 
@@ -76,6 +82,15 @@ def mean_attention(model: Model, params: Params, prompt: Prompt, cache: PrefixCa
     shrink = MAX_OVERLAY_SIDE / max(width, height)
     size = max(1, round(width * shrink)), max(1, round(height * shrink))
     return {MEAN_ATTENTION: prompt.to_pixels(np.asarray(pattern)[list(model.config.attention_layers)], size=size)}
+
+
+def thumbnails_of(pictures: Mapping[str, Pictured]) -> Thumbnails:
+    """`pictures` are by the example's id, and the first few hundred distinct ones are kept."""
+    firsts = {name: own[0] if isinstance(own, tuple) else own for name, own in pictures.items() if own}
+    numbers = {own: number for number, own in enumerate(islice(dict.fromkeys(firsts.values()), _MOST_THUMBNAILS))}
+    small = (shrunk(load_image(picture_of(own)), _THUMBNAIL_SIDE) for own in numbers)
+    jpegs = [base64.b64encode(image_bytes(own, "jpeg", _THUMBNAIL_QUALITY)).decode() for own in small]
+    return Thumbnails(jpegs, {name: numbers.get(own) for name, own in firsts.items()})
 
 
 def _places(prompt: Prompt) -> xr.Dataset:

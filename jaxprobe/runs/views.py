@@ -1,12 +1,10 @@
 """What the model saw for one example, kept so that the report needs neither the model nor the data."""
 
-import base64
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 import xarray as xr
@@ -14,17 +12,13 @@ from jaxtyping import Float
 from PIL import Image
 
 from jaxprobe.errors import InputError
-from jaxprobe.prompts.images import load_image
 from jaxprobe.runs import formats
-from jaxprobe.runs.examples import Pictured, picture_of
 from jaxprobe.util.display import image_bytes, shrunk
 from jaxprobe.util.storage import Storage
 
 MAX_PICTURE_SIDE = 768
 MAX_OVERLAY_SIDE = 256
 MEAN_ATTENTION = "attention of the last token, mean of all heads"
-MOST_THUMBNAILS = 300
-_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 96, 60
 _THUMBNAILS = "views/thumbnails.json"
 
 
@@ -80,16 +74,8 @@ def read_views(storage: Storage, count: int) -> list[View]:
         return [_read_view(storage, f"views/{index}") for index in range(count)]
 
 
-def write_thumbnails(storage: Storage, pictures: Mapping[str, Pictured]) -> None:
-    """A small JPEG for each example's id, of the first `MOST_THUMBNAILS` distinct pictures."""
-    firsts = {name: own[0] if isinstance(own, tuple) else own for name, own in pictures.items() if own}
-    numbers = {own: number for number, own in enumerate(islice(dict.fromkeys(firsts.values()), MOST_THUMBNAILS))}
-    small = (shrunk(load_image(picture_of(own)), _THUMBNAIL_SIDE) for own in numbers)
-    entry = {
-        "jpegs": [base64.b64encode(image_bytes(own, "jpeg", _THUMBNAIL_QUALITY)).decode() for own in small],
-        "examples": {name: numbers.get(own) for name, own in firsts.items()},
-    }
-    storage.write(_THUMBNAILS, formats.to_json(entry).encode())
+def write_thumbnails(storage: Storage, thumbnails: Thumbnails) -> None:
+    storage.write(_THUMBNAILS, formats.to_json(vars(thumbnails)).encode())
 
 
 def read_thumbnails(storage: Storage) -> Thumbnails:

@@ -162,3 +162,12 @@ def test_outcomes_of_an_evaluation():
     captions = result.isel(example=[0, 1, 3, 4]).assign(invented=lambda own: own.score)
     assert outcomes(captions) == ["invents an object", "broken by the edit", "mended by the edit", "right"]
     assert outcomes(result.drop_attrs()) == [""] * 5  # a study's own `score` may mean anything
+
+
+def test_outcomes_of_asking():
+    replies = {
+        "answer": ["Left.", "left", "It is left", "Up"],
+        "edited_answer": ["Left", "Right", "It is left", "Down"],
+    }
+    result = xr.Dataset({name: ("example", own) for name, own in (replies | {"truth": ["Left"] * 3 + [""]}).items()})
+    assert outcomes(result) == ["right", "broken by the edit", "not the truth's words", ""]

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw
 
 from jaxprobe.reports.report import write_report
 from jaxprobe.runs.folder import RunFolder
+from jaxprobe.runs.viewing import thumbnails_of
 from jaxprobe.runs.views import View
 
 CELL = ("layer", "head")
@@ -16,7 +17,7 @@ TOKENS = ["User", *["<image>"] * 4, " cat", "\n", ":"]
 
 def report(folder, dataset, views=(), identity=None, pictures=None, command="sweep heads"):
     with RunFolder.claim(folder, command, identity or {"seed": 0}, {"model": "tiny"}) as run:
-        run.finish(dataset, views, pictures)
+        run.finish(dataset, views, thumbnails_of(pictures or {}))
     return write_report(folder)
 
 

@@ -26,7 +26,7 @@ function tokenPicture(viewIndex, sheet, readout, describe, hasWords = false, onC
   const area = element("div", { className: "area", tabIndex: 0, role: "application" });
   area.ariaLabel = "The picture's tokens. The arrow keys read their values.";
   const background = element("img", { className: "grey", alt: "", src: pictureOf(viewIndex, sheet.picture) });
-  const picture = element("div", { className: "picture" }, background, element("div", { className: "boxes" }, ...boxes), area);
+  const picture = element("div", { className: hasWords ? "picture worded" : "picture" }, background, element("div", { className: "boxes" }, ...boxes), area);
   const widest = Math.max(...sheet.boxes.map(([left, , right]) => right - left));
   const least = hasWords ? Math.round(WORD_WIDTH / widest) : 0;
   picture.style.cssText = `--aspect: ${sheet.aspect}; min-width: ${least}px; max-width: max(${least}px, min(520px, ${380 * sheet.aspect}px))`;

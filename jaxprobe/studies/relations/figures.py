@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from jaxprobe.reports.figures import Picture, Plot, StudyPage, plain
 from jaxprobe.studies.relations import sentences, tables
 from jaxprobe.studies.relations.tables import worded
+from jaxprobe.studies.wording import remove
 
 _BANDS = "Bands are 95% intervals over families of scenes."
 _CONTROLS = ("shuffled", "orthogonal", "random", "control")
@@ -17,7 +18,7 @@ _GREY = "#8a919e"
 
 
 def page(command: str, dataset: xr.Dataset) -> StudyPage:
-    """It also rewords `dataset`, the report's own copy of the result, for the report's tables."""
+    dataset = dataset.copy()  # which is reworded for the tables
     undrawn: Sequence[str] = ()
     match command.removeprefix("relations "):
         case "bench":
@@ -26,8 +27,8 @@ def page(command: str, dataset: xr.Dataset) -> StudyPage:
         case "patch":
             said, pictures = list(sentences.of_patch(dataset)), list(_patch(dataset))
             if not dataset.pairs.sel(corruption="swap"):
-                tables.remove(dataset, "leading")
-            tables.remove(dataset, "staged", "candidates", "passed", "aligned", "pairs")  # the opening gives these
+                remove(dataset, "leading")
+            remove(dataset, "staged", "candidates", "passed", "aligned", "pairs")  # the opening gives these
             undrawn = ["leading"]
         case "locate":
             said, pictures = list(sentences.of_locate(dataset)), list(_locate(dataset))
@@ -36,17 +37,19 @@ def page(command: str, dataset: xr.Dataset) -> StudyPage:
         case "steer":
             said, pictures = list(sentences.of_steer(dataset)), list(_steer(dataset))
             tables.list_questions(dataset)
-            tables.remove(dataset, "direction")
+            remove(dataset, "direction")
             undrawn = ["before", "after", "change", "count"]
             for name in undrawn:
                 dataset[name].attrs["tabled"] = True
         case "subspace":  # the report's own plot serves
             said, pictures, undrawn = list(sentences.of_subspace(dataset)), [], ["shift"]
-            tables.remove(dataset, "basis")
+            remove(dataset, "basis")
         case _:  # a study in Python can have any name
             return StudyPage()
     tables.put_in_words(dataset)
-    return StudyPage(pictures, [str(name) for name, own in dataset.items() if own.ndim and name not in undrawn], said)
+    return StudyPage(
+        pictures, [str(name) for name, own in dataset.items() if own.ndim and name not in undrawn], said, dataset
+    )
 
 
 def _bench(result: xr.Dataset) -> Iterator[Picture]:

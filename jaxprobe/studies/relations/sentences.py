@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import xarray as xr
 
 from jaxprobe.studies.relations.tables import worded
-from jaxprobe.util.text import counted, listed, shorten
+from jaxprobe.studies.wording import as_code, estimate
+from jaxprobe.util.text import counted, listed
 
 _SHOWN = {
     "image": "a picture",
@@ -35,7 +36,7 @@ def of_bench(result: xr.Dataset) -> Iterator[str]:
             continue
         relation = _compared(result, name, chance)
         yield (
-            f"The {worded(name)} is {_estimate(result, name, _SHARE)} over {counted(int(result[count]), noun)}, "
+            f"The {worded(name)} is {estimate(result, name, _SHARE)} over {counted(int(result[count]), noun)}, "
             f"{relation} the {chance:.0%} of tossing a coin."
         )
 
@@ -56,12 +57,12 @@ def of_patch(result: xr.Dataset) -> Iterator[str]:
     if result.pairs.sel(corruption="swap"):
         best = _at_best(result.sel(corruption="swap", group="mentions"), "restore")
         yield (
-            f"Under swap, patching the objects' mentions restores at most {_estimate(best, 'restore')}, "
+            f"Under swap, patching the objects' mentions restores at most {estimate(best, 'restore')}, "
             f"{_after(best.layer)}."
         )
         yield _of_the_stages(result)
         flips = [
-            f"{_estimate(result.sel(source=own), 'flip_rate', _SHARE)} for the {worded(own)}"
+            f"{estimate(result.sel(source=own), 'flip_rate', _SHARE)} for the {worded(own)}"
             for own in result.source.values
         ]
         yield f"Patched the other way, the share of answers that flip, over all patched layers, is {listed(flips)}."
@@ -78,7 +79,7 @@ def _of_the_reversal(result: xr.Dataset) -> str:
     first = result.sel(group="last").isel(layer=leads.values.argmax())
     return (
         f"Under reversal, the last token first restores more than the mentions {_after(first.layer)}, with "
-        f"{_estimate(first, 'restore')}."
+        f"{estimate(first, 'restore')}."
     )
 
 
@@ -130,11 +131,11 @@ def of_roles(result: xr.Dataset) -> Iterator[str]:
         f"{_MARGIN} The disruption is its change under the edit, less that under the control."
     )
     stable, harmed = _at_best(result, "cosine"), result.disruption.idxmin()
-    disruption = _estimate(result.sel(steered_layer=harmed), "disruption")
-    yield f"The cosine reaches {_estimate(stable, 'cosine')}, {_after(stable.layer)}."
+    disruption = estimate(result.sel(steered_layer=harmed), "disruption")
+    yield f"The cosine reaches {estimate(stable, 'cosine')}, {_after(stable.layer)}."
     yield f"At strength 1, the lowest disruption is {disruption}, {_after(harmed)}. {_BEST_LAYERS}"
     own = result.sel(strength=1, method="nearest")
-    curve = _estimate(own, "strength_curve")
+    curve = estimate(own, "strength_curve")
     yield f"Over the most disrupted layers, the disruption at strength {float(own.strength):g} is {curve}."
     if own.strength_curve_high.isnull():
         yield "Without an interval, that is not tested against the control."
@@ -151,13 +152,13 @@ def of_steer(result: xr.Dataset) -> Iterator[str]:
     yield f"The accuracy is the share of right answers, of which tossing a coin gets 50%. {_CONSISTENCY}"
     for subset in result.subset.values:
         own = result.sel(subset=subset, measure="accuracy")
-        name = shorten(subset, 60).replace("`", "'")
+        name = as_code(subset)
         if not result.strength:
-            yield f"On `{name}`, the unsteered accuracy is {_estimate(own, 'before', _SHARE)}."
+            yield f"On {name}, the unsteered accuracy is {estimate(own, 'before', _SHARE)}."
             continue
         yield (
-            f"On `{name}`, the accuracy goes from {float(own.before):.1%} to {float(own.after):.1%}. That is a change "
-            f"of {_estimate(own, 'change', _POINTS)}, {_compared(own, 'change', 0)} zero."
+            f"On {name}, the accuracy goes from {float(own.before):.1%} to {float(own.after):.1%}. That is a change "
+            f"of {estimate(own, 'change', _POINTS)}, {_compared(own, 'change', 0)} zero."
         )
     if result.strength:
         yield "No control direction was run."
@@ -177,8 +178,8 @@ def of_subspace(result: xr.Dataset) -> Iterator[str]:
     yield _against_controls(rivals, "shift", "swap", "The learned subspace's shift", "random subspaces", _NUMBER)
     full = result.sel(swap="full", layer=result["shift"].sel(swap="learned").idxmax())
     yield (
-        f"There the full swap gives {_estimate(full, 'shift')}, and asking the other question gives "
-        f"{_estimate(result, 'gap')}."
+        f"There the full swap gives {estimate(full, 'shift')}, and asking the other question gives "
+        f"{estimate(result, 'gap')}."
     )
     if result.sizes["layer"] > 1:
         yield _BEST_LAYERS
@@ -207,7 +208,7 @@ def _against_controls(result: xr.Dataset, name: str, dim: str, subject: str, con
     else:
         verdict = "It is not shown to beat that"
     return (
-        f"{subject} reaches {_estimate(best, name, form)} {_after(best[result[name].dims[-1]])}, against at most "
+        f"{subject} reaches {estimate(best, name, form)} {_after(best[result[name].dims[-1]])}, against at most "
         f"{float(others[name].max()):{form}} for {controls}. {verdict}."
     )
 
@@ -226,8 +227,3 @@ def _at_best(result: xr.Dataset, name: str) -> xr.Dataset:
 
 def _after(layer: xr.DataArray) -> str:
     return "after the embedding" if layer < 0 else f"after layer {int(layer)}"
-
-
-def _estimate(result: xr.Dataset, name: str, form: str = _NUMBER) -> str:
-    mean, low, high = (float(result[name + part]) for part in ("", "_low", "_high"))
-    return f"{mean:{form}}" + ("" if math.isnan(low) else f" (95% interval {low:{form}} to {high:{form}})")

@@ -1,7 +1,7 @@
 """The words and the rows of the tables in the reports of `jaxprobe relations`.
 
-A report reads a copy of the result for itself, and these functions change that copy in place. So a run folder's
-arrays keep their names, and the folders of earlier versions get the same tables.
+These functions change the page's own copy of the result. So a run folder's arrays keep their names, and the folders
+of earlier versions get the same tables.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ import xarray as xr
 
 from jaxprobe.reports.tables import described_examples
 from jaxprobe.studies.relations.questions import AXES, Scene
+from jaxprobe.studies.wording import remove, reword
 
 _LABELS = {
     "image": "whole picture",
@@ -43,7 +44,6 @@ _CAPTIONS = {
     "steered": "questions in the belief swap",
     "disrupted": "questions disrupted",
 }
-_STATISTICS = {"_low": "95% interval from", "_high": "to"}
 
 
 def worded(label: str) -> str:
@@ -51,20 +51,7 @@ def worded(label: str) -> str:
 
 
 def put_in_words(result: xr.Dataset) -> None:
-    """Gives the columns and the labels their words, and removes the variables that have no value."""
-    for dim in set(_LABELLED) & set(result.coords):
-        result.coords[dim] = list(map(worded, result[dim].values))
-    for name, variable in list(result.variables.items()):
-        statistic = next((words for ending, words in _STATISTICS.items() if str(name).endswith(ending)), None)
-        if caption := statistic or _CAPTIONS.get(str(name)):
-            variable.attrs["long_name"] = caption
-        if variable.isnull().all():
-            del result[name]
-
-
-def remove(result: xr.Dataset, *names: str) -> None:
-    for name in set(names) & set(result.variables):
-        del result[name]
+    reword(result, _CAPTIONS, _LABELLED, worded)
 
 
 def list_questions(result: xr.Dataset) -> None:

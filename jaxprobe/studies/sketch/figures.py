@@ -15,6 +15,7 @@ from jaxprobe.reports.scales import Scale
 from jaxprobe.studies.sketch import sentences, tables
 from jaxprobe.studies.sketch.grounding_scores import CONTROLS, HEADS
 from jaxprobe.studies.sketch.tables import worded
+from jaxprobe.studies.wording import remove
 from jaxprobe.util.text import shorten
 
 _GREY = "#6b7280"
@@ -37,11 +38,11 @@ _TABLED = (
 
 
 def page(command: str, dataset: xr.Dataset) -> StudyPage:
-    """It also rewords `dataset`, the report's own copy of the result, for the report's tables."""
+    dataset = dataset.copy()  # which is reworded for the tables
     match command:
         case "ground":
             said, pictures = list(sentences.of_one_picture(dataset)), []
-            tables.remove(dataset, "heads", "point", "box")
+            remove(dataset, "heads", "point", "box")
         case "sketch consensus":
             said, pictures = list(sentences.of_consensus(dataset)), [_consensus(dataset)]
         case "sketch order":
@@ -62,7 +63,7 @@ def page(command: str, dataset: xr.Dataset) -> StudyPage:
         dataset[name].attrs["tabled"] = True
     numbers = [str(name) for name, own in dataset.items() if own.ndim and own.dtype.kind in "fiub"]
     drawn = [name for name in numbers if name not in (*_TABLED, *_WITH_GENERAL_PLOTS)]
-    return StudyPage(pictures, [*drawn, "copy_chance"], said)
+    return StudyPage(pictures, [*drawn, "copy_chance"], said, dataset)
 
 
 def marked(picture: Image.Image, found: Grounding) -> Image.Image:

@@ -23,6 +23,7 @@ from jaxprobe.runs.examples import picture_of
 from jaxprobe.runs.folder import RunFolder
 from jaxprobe.runs.study import Study, early_identity
 from jaxprobe.runs.summaries import noted
+from jaxprobe.runs.viewing import thumbnails_of
 from jaxprobe.studies.sketch.order_trials import Design, DesignChoices, Trial, design, joined, summary, trial_table
 from jaxprobe.studies.sketch.orders import Order, Sketches, parse_order
 from jaxprobe.util.files import File
@@ -177,7 +178,9 @@ def ask_hosted(
             result = noted(result, f"{model.name} rejected the temperature, so it sampled as it does by default.")
         if folder is not None:
             pictures = [trial.image for trial in planned.trials for _ in range(runs)]
-            folder.finish(result, pictures=dict(zip(result.example.values.tolist(), pictures, strict=True)))
+            folder.finish(
+                result, thumbnails=thumbnails_of(dict(zip(result.example.values.tolist(), pictures, strict=True)))
+            )
     return result
 
 

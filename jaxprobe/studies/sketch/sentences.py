@@ -13,15 +13,16 @@ from jaxprobe.runs.statistics import ALPHA
 from jaxprobe.studies.sketch.grounding_scores import CONTROLS, HEADS
 from jaxprobe.studies.sketch.grounding_summary import is_beyond_zero
 from jaxprobe.studies.sketch.tables import parts_of, worded
+from jaxprobe.studies.wording import as_code, estimate
 from jaxprobe.sweeps.descriptions import tokens_in_words
-from jaxprobe.util.text import counted, listed, shorten
+from jaxprobe.util.text import counted, listed
 
 _IN_PLACE_OF_THE_SKETCH = {
     "blank": "a blank canvas",
     "no_image": "no picture",
     "mismatched": "a sketch of another category",
 }
-_CHANGE = "+z.2f"
+_SCORE, _CHANGE = "z.2f", "+z.2f"
 _MOST_NAMED = 4  # of a band's runs, pairs or couplings; its tables have them all
 
 
@@ -38,7 +39,7 @@ def of_consensus(result: xr.Dataset) -> Iterator[str]:
     yield f"The mean agreement is {float(result.agreement.mean()):.0%}, where a random order matches {chance:.0%}."
     if np.ptp(result.agreement.values):
         lowest, highest = (
-            f"{float(own.agreement):.0%} for {_name(own.category.item())}"
+            f"{float(own.agreement):.0%} for {as_code(own.category.item())}"
             for own in (result.sortby("agreement").isel(category=end) for end in (0, -1))
         )
         yield f"It runs from {lowest} to {highest}."
@@ -61,13 +62,14 @@ def of_order(result: xr.Dataset) -> Iterator[str]:
     for readout in result.readout.values:
         own = result.sel(readout=readout, metric="pair", condition="real")
         yield (
-            f"The {worded(readout)} has a Pair of {_estimate(own, 'score')}. Its lead over copying the shuffled list "
-            f"is {_estimate(own, 'over_copying', _CHANGE)}{', so it beats chance' * bool(own.over_copying_low > 0)}."
+            f"The {worded(readout)} has a Pair of {estimate(own, 'score', _SCORE)}. Its lead over copying the "
+            f"shuffled list is {estimate(own, 'over_copying', _CHANGE)}"
+            f"{', so it beats chance' * bool(own.over_copying_low > 0)}."
         )
         if "difference" in own and is_tested:
             yield _of_the_control_pictures(own)
         if "off_consensus_gain" in own:
-            gain = _estimate(own, "off_consensus_gain", _CHANGE)
+            gain = estimate(own, "off_consensus_gain", _CHANGE)
             yield f"A sketch drawn in another order changes the Pair with that order by {gain}."
         if own.correlation.notnull():
             yield f"The categories' Pair correlates with human agreement at {_correlation(own, 'correlation')}."
@@ -97,17 +99,17 @@ def of_grounding(result: xr.Dataset) -> Iterator[str]:
         "centre, and the same heads under another query."
     )
     own = result.sel(measure="pointing", source=HEADS)
-    yield f"Pointing is {_estimate(own, 'score')}."
+    yield f"Pointing is {estimate(own, 'score', _SCORE)}."
     closest = own.sel(rival=own.advantage.sel(rival=list(CONTROLS)).idxmin().item())
-    lead = _estimate(closest, "advantage", _CHANGE)
+    lead = estimate(closest, "advantage", _CHANGE)
     yield f"The heads' lead over the strongest control, {worded(closest.rival.item())}, is {lead}."
     for name in (rival for rival in own.rival.values if rival not in CONTROLS):
         rival = own.sel(rival=name)
-        lead = _estimate(rival, "advantage", _CHANGE)
-        yield f"Their lead over the baseline {_name(name)} is {lead}, {_verdict(rival, 'advantage')}."
+        lead = estimate(rival, "advantage", _CHANGE)
+        yield f"Their lead over the baseline {as_code(name)} is {lead}, {_verdict(rival, 'advantage')}."
     for rung in own.rung.values[1:] if "ladder" in own else ():
-        change = _estimate(own.sel(rung=rung), "ladder_change", _CHANGE)
-        yield f"On the rung {_name(rung)}, pointing changes by {change}."
+        change = estimate(own.sel(rung=rung), "ladder_change", _CHANGE)
+        yield f"On the rung {as_code(rung)}, pointing changes by {change}."
 
 
 def of_one_picture(result: xr.Dataset) -> Iterator[str]:
@@ -139,14 +141,14 @@ def of_ablation(result: xr.Dataset) -> Iterator[str]:
         "The margin is `log p(true side) - log p(other side)`, in nats, and the accuracy is the share of questions "
         "where it is positive. A constant answer has an accuracy of 0.5."
     )
-    yield f"The unedited margin is {_estimate(result, 'margin', 'z.3f')}."
+    yield f"The unedited margin is {estimate(result, 'margin', 'z.3f')}."
     chosen = result.sel(set="chosen")
     own = chosen.sel(scale=abs(chosen.margin_change).idxmax())
-    random, same_layer = (_estimate(own.sel(control=name), "advantage", "+z.3f") for name in own.control.values)
+    random, same_layer = (estimate(own.sel(control=name), "advantage", "+z.3f") for name in own.control.values)
     yield (
         f"At scale {float(own.scale):g}{', where it changes most' * (result.scale.size > 1)}, its change differs by "
         f"{random} from that for random heads, and by {same_layer} from that for others in the same layers. The "
-        f"accuracy changes by {_estimate(own, 'accuracy_change', _CHANGE)}."
+        f"accuracy changes by {estimate(own, 'accuracy_change', _CHANGE)}."
     )
 
 
@@ -164,19 +166,19 @@ def of_band(result: xr.Dataset) -> Iterator[str]:
         yield f"The lineages' mean depths span {float(result.gap_between):.2f}, which has no interval and no test."
     for own in _first_few(result, "overlap"):
         yield (
-            f"The runs {_name(own.pair.item())} share {int(own.overlap)} of their most frequent heads, where chance "
+            f"The runs {as_code(own.pair.item())} share {int(own.overlap)} of their most frequent heads, where chance "
             f"gives {float(own.overlap_by_chance):.2g}."
         )
     for own in _first_few(result.sel(measure="pointing"), "prior_gain"):
         yield (
-            f"In {_name(own.run.item())}, choosing heads within the band changes pointing by "
-            f"{_estimate(own, 'prior_gain', _CHANGE)}, {_verdict(own, 'prior_gain')}."
+            f"In {as_code(own.run.item())}, choosing heads within the band changes pointing by "
+            f"{estimate(own, 'prior_gain', _CHANGE)}, {_verdict(own, 'prior_gain')}."
         )
     for own in _first_few(result, "pearson"):
         control = float(own.pearson_random_heads)
         against = "" if math.isnan(control) else f", against {control:z.2f} for random heads"
         yield (
-            f"In {_name(own.coupling.item())}, the categories' order and grounding scores have a correlation of "
+            f"In {as_code(own.coupling.item())}, the categories' order and grounding scores have a correlation of "
             f"{_correlation(own, 'pearson')}{against}."
         )
 
@@ -196,11 +198,6 @@ def _verdict(result: xr.Dataset, name: str) -> str:
     return f"which is {'significantly' if is_beyond_zero(result, name) else 'not shown to be'} above zero"
 
 
-def _estimate(result: xr.Dataset, name: str, form: str = "z.2f") -> str:
-    mean, low, high = (float(result[name + part]) for part in ("", "_low", "_high"))
-    return f"{mean:{form}}" + ("" if math.isnan(low) else f" (95% interval {low:{form}} to {high:{form}})")
-
-
 def _correlation(result: xr.Dataset, name: str) -> str:
     return f"{float(result[name]):z.2f} (p = {float(result[f'{name}_p']):.2g})"
 
@@ -211,8 +208,3 @@ def _counted_sketches(sketches: int, categories: int) -> str:
 
 def _heads(names: list[str]) -> str:
     return f"the head{'s' * (len(names) > 1)} {listed(names)}"
-
-
-def _name(text: str) -> str:
-    """A user's name for something, as code. A backtick in it would end that early."""
-    return "`{}`".format(shorten(text, 60).replace("`", "'"))

@@ -1,7 +1,7 @@
 """The words and the rows of the tables in the sketch study's reports.
 
-A report reads a copy of the result for itself, and these functions change that copy in place. So a run folder's
-arrays keep their names, and the folders of earlier versions get the same tables.
+These functions change the page's own copy of the result. So a run folder's arrays keep their names, and the folders
+of earlier versions get the same tables.
 """
 
 import re
@@ -11,6 +11,8 @@ import xarray as xr
 
 from jaxprobe.reports.tables import described_examples
 from jaxprobe.studies.sketch.orders import order_scores
+from jaxprobe.studies.sketch.targets import ORIGINAL
+from jaxprobe.studies.wording import remove, reword
 
 _LABELS = {
     "heads": "chosen heads",
@@ -104,7 +106,6 @@ _CAPTIONS = {
     "lcs": "LCS",
     "macc": "mAcc@0.1",
 }
-_STATISTICS = {"_low": "95% interval from", "_high": "to", "_p": "p", "_p_adjusted": "corrected p"}
 _TRIAL = re.compile(r"(.*) (real|blank|no_image|mismatched|off_consensus)(?: \d+)?", re.DOTALL)
 
 
@@ -117,20 +118,7 @@ def parts_of(order: str) -> list[str]:
 
 
 def put_in_words(result: xr.Dataset) -> None:
-    """Gives the columns and the labels their words, and removes the statistics that have no value."""
-    for dim in set(_LABELLED) & set(result.coords):
-        result.coords[dim] = list(map(worded, result[dim].values))
-    for name, variable in list(result.variables.items()):
-        statistic = next((words for ending, words in _STATISTICS.items() if str(name).endswith(ending)), None)
-        if caption := statistic or _CAPTIONS.get(str(name)):
-            variable.attrs["long_name"] = caption
-        if (statistic or not variable.ndim) and variable.isnull().all():
-            del result[name]
-
-
-def remove(result: xr.Dataset, *names: str) -> None:
-    for name in set(names) & set(result.variables):
-        del result[name]
+    reword(result, _CAPTIONS, _LABELLED, worded)
 
 
 def list_trials(result: xr.Dataset) -> None:
@@ -172,3 +160,5 @@ def list_targets(result: xr.Dataset) -> None:
     result["points at the target"] = result.per_example.sel(source="heads", measure="pointing", drop=True) > 0
     presence = [str(name) for name, variable in result.variables.items() if "presence_example" in variable.dims]
     remove(result, "per_example", "picture", "cropped", "fold", *presence)
+    # The ids under which the run keeps their questions and pictures.
+    result.coords["example"] = [f"{ORIGINAL}/{name}" for name in result.example.values]
