@@ -68,6 +68,8 @@ def what_was_done(dataset: xr.Dataset, model: str, examples: Examples) -> Iterat
         yield "It also ran under an edit."
     if settings.get("freeze_attention"):
         yield "Attention patterns were held at their unedited values."
+    elif any("fixed_edits" in own.attrs for own in dataset.values()):
+        yield "Fixed edits held throughout, also in the run that is called unedited here."
 
 
 def _of_the_command(command: str, settings: Mapping[str, Any], is_described: bool) -> Iterator[str]:

@@ -54,10 +54,14 @@ def describe_edits(edits: Sequence[object]) -> str:
 
 
 def described(result: Any, sweep: str, **settings: Any) -> Any:
-    sentence = describe(sweep, settings)
+    return with_attributes(result, description=describe(sweep, settings))
+
+
+def with_attributes(result: Any, **attributes: Any) -> Any:
+    """On each variable, since one that is taken from a dataset does not get the dataset's."""
     if isinstance(result, xr.Dataset):
-        return result.assign({name: own.assign_attrs(description=sentence) for name, own in result.items()})
-    return result.assign_attrs(description=sentence)
+        return result.assign({name: own.assign_attrs(attributes) for name, own in result.items()})
+    return result.assign_attrs(attributes)
 
 
 def describe(sweep: str, settings: Mapping[str, Any]) -> str:

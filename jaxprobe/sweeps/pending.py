@@ -19,6 +19,7 @@ from jaxprobe.errors import InputError, located
 from jaxprobe.interventions.edits import Edit, Edits, as_edits
 from jaxprobe.model.model import Model, Params
 from jaxprobe.prompts.prompt import Prompt
+from jaxprobe.sweeps.descriptions import with_attributes
 from jaxprobe.sweeps.doubts import has_answers
 from jaxprobe.util.notes import Gathered, Tally, gathering, note_all
 from jaxprobe.util.progress import duration, progress_bar
@@ -79,8 +80,8 @@ def over_prompts(
     if unexpected := set(options) - set(Options.__annotations__):
         raise TypeError(f"Unexpected keyword argument {unexpected.pop()!r}.")
 
-    def context_of(prompt: Prompt, options: Options) -> Context:
-        return Context(
+    def begin(prompt: Prompt, options: Options, *others: Any) -> Any:
+        context = Context(
             model,
             params,
             prompt,
@@ -91,12 +92,14 @@ def over_prompts(
             cells=options.get("_cells"),
             checks_answers=has_answers(prompt),
         )
+        found = start(context, *others)
+        return then(found, partial(with_attributes, fixed_edits=len(context.fixed))) if context.fixed else found
 
     if not isinstance(prompts, list | tuple):
         prompt = check_single(prompts)
         if any(isinstance(own, list | tuple) and len(own) > 0 and isinstance(own[0], Prompt) for own in others):
             raise InputError("A list of other prompts needs a list of prompts to sweep, with one for each.")
-        found = start(context_of(prompt, options), *others)
+        found = begin(prompt, options, *others)
         if not isinstance(found, Pending) or options.get("_deferred"):
             return found
         return run_now(found, options.get("progress"))
@@ -117,7 +120,7 @@ def over_prompts(
         for index, prompt, *rest in cache.prefetch(model, params, rows, _prompts_among):
             own = Options(cache=cache, progress=False, noise_floor=options.get("noise_floor", False) and index == 0)
             with located(f"Prompt {index}: "), gathering() as noted[index]:
-                found = start(context_of(prompt, options | own), *rest)
+                found = begin(prompt, options | own, *rest)
             yield index, found
 
     results: dict[int, Any] = {}

@@ -111,6 +111,20 @@ def test_each_sweep_says_what_it_edited_and_what_its_metric_means(vlm, prompt, s
     assert "The metric logprob is log p(Left)" in said(blocked, prompt=prompt)
 
 
+def test_a_baseline_under_fixed_edits_is_not_passed_off_as_the_model_s_own(vlm, prompt, said, tmp_path):
+    model, params, _ = vlm
+    fixed, sentence = jp.mask_heads(1 - np.eye(3, 6), at="last"), "Fixed edits held throughout"
+    assert sentence not in said(jp.sweep_heads(model, params, prompt, at="last"))
+    assert sentence in said(jp.sweep_heads(model, params, [prompt, prompt], at="last", fixed=fixed))
+    assert sentence in said(jp.sweep_steer(model, params, prompt, np.ones(model.config.width), fixed=fixed).effect)
+    with jp.Study(*vlm, write_data(tmp_path / "data", 2), tmp_path / "run") as study:
+        effects = study.sweep(
+            "heads", lambda case: jp.sweep_heads(model, params, case.prompt, at="last", fixed=fixed, **case.options)
+        )
+        study.finish(study.summarise(effects))
+    assert sentence in opening(jp.write_report(tmp_path / "run"))
+
+
 def test_a_report_s_command_repeats_its_run(vlm_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = {
