@@ -219,8 +219,9 @@ def _compare_with_controls(result: xr.Dataset) -> str:
     """One sentence on the whole set, from a result of `sweep_head_set` or its mean over examples."""
     chosen, controls = float(result.curve.sel(set="chosen")[-1]), result.controls.isel(k=-1)
     counts = (np.abs(controls) >= abs(chosen)).sum("draw").values
+    heads = f"the {int(result.k[-1])} heads together" if result.k[-1] > 1 else "the head"
     return (
-        f"Ablating the {int(result.k[-1])} heads together has an effect of {chosen:.3g}. Of {controls.sizes['draw']} "
+        f"Ablating {heads} has an effect of {chosen:.3g}. Of {controls.sizes['draw']} "
         f"random sets, {counts[0]} have one as large; of as many same-layer sets, {counts[1]}."
     )
 

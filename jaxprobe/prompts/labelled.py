@@ -64,7 +64,11 @@ def labelled_array(result: Any) -> xr.DataArray | None:
 
 def from_plain(values: Any, tokens: Tokens, view: str) -> TokenValues:
     """Leading axes are averaged."""
-    array = np.asarray(values, np.float32)
+    try:
+        array = np.asarray(values, np.float32)
+    except (TypeError, ValueError) as error:
+        hint = "Pass one array of it, such as `pattern`." if hasattr(values, "pattern") else "Pass numbers."
+        raise InputError(f"Cannot draw this {type(values).__name__} over the picture. {hint}") from error
     if array.shape[-1:] <= (tokens.positions[-1],) or (tokens.cells is None and array.shape[-1] != tokens.length):
         whose = "tower" if tokens.cells is None else "prompt"
         raise InputError(f"Expected a last axis over the {whose}'s {tokens.length} positions: {array.shape}.")

@@ -389,6 +389,7 @@ class Prompt:
         Args:
             values: As in `to_pixels`. A plain array's leading axes are averaged. A labelled result gets a panel for
                 each layer, or for six evenly spaced ones if it has more. Choose others with `.sel(layer=...)`.
+                An array of the picture's height and width, such as `jp.attribution_map` returns, is drawn as it is.
             image: Which picture, counted from 0. It is needed if the prompt has several.
             view: Whether to draw all tokens, or only those of the tiles or of the thumbnail.
             tower: With `vision`, a plain array's last axis runs over the vision tower's positions.
@@ -404,11 +405,25 @@ class Prompt:
             prompt.show(jp.logit_lens(model, params, prompt).sel(layer=2)).savefig("lens.pdf")
             ```
         """
-        from jaxprobe.reports.pictures import over_picture  # here, so that making prompts goes without matplotlib
+        from jaxprobe.reports import pictures  # here, so that making prompts goes without matplotlib
 
         if "example" in getattr(values, "dims", ()) and "examples" not in getattr(values, "data_vars", ()):
             raise InputError("These values are for several prompts. Select this one's, as with .isel(example=0).")
-        return over_picture(self.notes.placed(image).picture, self._token_values(values, image, view, tower), ax)
+        picture, shape = self.notes.placed(image).picture, getattr(values, "shape", ())
+        is_plain = labelled.labelled_array(values) is None
+        if is_plain and shape == picture.size[::-1]:
+            return pictures.map_over_picture(picture, np.asarray(values, np.float32), ax)
+        found = self._token_values(values, image, view, tower)
+        if found.values.size == 0:
+            raise InputError("There is nothing to draw: this result is empty.")
+        # Attention is known by its sums, and may also run over generated tokens.
+        lengths = range(len(self.asked_pieces), self.tokens.length + 1)
+        if is_plain and tower == "decoder" and found.share is None and np.shape(values)[-1] not in lengths:
+            raise InputError(
+                f"Expected a last axis over the prompt's {self.tokens.length} positions, or a map of the picture's "
+                f"size {picture.size[::-1]}: {np.shape(values)}."
+            )
+        return pictures.over_picture(picture, found, ax)
 
     def _token_values(self, values: Any, image: int | None, view: View, tower: TowerName) -> labelled.TokenValues:
         placed, array = self.notes.placed(image), labelled.labelled_array(values)

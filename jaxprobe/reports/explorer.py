@@ -14,12 +14,14 @@ from jaxprobe.prompts.labelled import check_is_of_prompt
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.reports.page import Page
 from jaxprobe.reports.plots import checked_result
+from jaxprobe.reports.quantities import count_of, selection
 from jaxprobe.reports.tables import described_examples
+from jaxprobe.runs.summaries import noted
 from jaxprobe.runs.viewing import EXAMPLES_SHOWN, inspected_views, strongest_heads, view_of
 from jaxprobe.sweeps.artifacts import as_cells
 from jaxprobe.sweeps.pending import Prompts, check_single
 from jaxprobe.util.files import File, as_path, write_whole
-from jaxprobe.util.text import short_repr
+from jaxprobe.util.text import short_repr, shorten
 
 # The sandbox keeps the page from the notebook, so the page sends its height.
 _FRAME = Markup(
@@ -78,8 +80,10 @@ def explore_result(
     manifest = dataset.attrs.get("manifest", {})
     name = manifest.get("info", {}).get("model") or ("" if model is None else model.name)
     examples = described_examples(manifest) or list(map(_as_example, prompts))
-    if len(examples) == 1 and dataset.get("examples", 1) != 1:  # the prompt only illustrates the result
+    if len(examples) == 1 and count_of(dataset, "examples") not in (None, 1):  # the prompt only illustrates the result
         examples = []
+    if part := selection(dataset):
+        dataset = noted(dataset, f"This is only a part of the result: {shorten(part, 200)}.")
     return Explorer(Page(dataset, name, examples, views).html(inline=True))
 
 

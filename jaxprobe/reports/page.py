@@ -13,7 +13,7 @@ from jaxprobe.reports.figures import StudyPage
 from jaxprobe.reports.plots import can_plot
 from jaxprobe.reports.quantities import Quantity, is_by_example, is_text, quantities, show
 from jaxprobe.reports.seen import ATTENTION_TINTS, explored_view, shown_view
-from jaxprobe.runs.summaries import SPLIT
+from jaxprobe.runs.summaries import SPLIT, notes_of
 from jaxprobe.runs.views import Thumbnails, View
 from jaxprobe.util.invocation import shell_word
 from jaxprobe.util.text import printable
@@ -71,7 +71,7 @@ class Page:
             inline=inline,
             command=printable(manifest.get("command", "explorer")),
             paragraphs=[own for own in self._opening(found) if own],
-            notes=dataset.attrs.get("notes", []),
+            notes=notes_of(dataset),
             command_line=list(map(shell_word, manifest.get("command_line") or ())),
             key_figures=[_key_figure(own) for own in contents.key_figures if not _is_said(own, found)],
             pictures=[(picture, charts.layouts(picture.figure)) for picture in self.study.pictures],

@@ -1,6 +1,7 @@
 """Lines and heatmaps of a result, as matplotlib figures."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ from jaxprobe.reports.quantities import (
     labels,
     pooled,
     quantities,
+    selection,
 )
 from jaxprobe.reports.scales import Scale
+from jaxprobe.sweeps.effects import OF_ONE_SWEEP
 from jaxprobe.util.text import visible
 
 MOST_PANELS = 12
@@ -48,7 +51,8 @@ def plot(result: xr.DataArray | xr.Dataset, variable: str | None = None, *, ax: 
     Args:
         result: What a sweep, the lens, `Study.summarise` or `jp.open_run` returns, or a part of it. The results of a
             list of prompts are averaged.
-        variable: The name of the variable to draw. The default is the first that has one to three dimensions.
+        variable: The name of the variable to draw. The default is the first that has one to three dimensions
+            and is no baseline.
         ax: Matplotlib axes to draw in, for a result that takes one panel. By default, a new figure is made.
 
     Returns:
@@ -64,23 +68,39 @@ def plot(result: xr.DataArray | xr.Dataset, variable: str | None = None, *, ax: 
     drawable = {str(own.values.name): own for own in quantities(dataset) if can_plot(own.values)}
     if variable is not None and variable not in drawable and variable in dataset and can_plot(dataset[variable]):
         drawable[variable] = Quantity(dataset[variable], {})
-    if not drawable:
-        raise InputError("Nothing here has one to three dimensions of numbers. Select a part, as with .sel(layer=3).")
-    if variable is not None and variable not in drawable:
+    if variable is not None and variable not in dataset:
         raise unknown("variable to plot", variable, drawable)
-    quantity = drawable[variable or next(iter(drawable))]
+    if not drawable or variable not in (None, *drawable):
+        raise InputError(_why_not(dataset[variable] if variable else max(dataset.values(), key=np.ndim, default=None)))
+    quantity = drawable[variable or min(drawable, key=lambda name: name.endswith((*OF_ONE_SWEEP, "clean", "corrupt")))]
     if quantity.values.ndim == 3 and len(quantity.values) > MOST_PANELS:
         dim = quantity.values.dims[0]
         raise InputError(f"This would take {len(quantity.values)} panels. Select up to {MOST_PANELS} along {dim!r}.")
     if "example" in result.dims and "example" not in dataset.dims:
         mean = f"mean {quantity.label} over {int(dataset.examples)} prompts"
         quantity = Quantity(quantity.values.assign_attrs(long_name=mean), quantity.companions, quantity.draws)
-    return draw(split_into_panels(quantity), Scale.covering(quantity.values.values, quantity.signed), ax)
+    part = selection(quantity.values)
+    titled = {", ".join(filter(None, (title, part))): own for title, own in split_into_panels(quantity).items()}
+    return draw(titled, Scale.covering(quantity.values.values, quantity.signed), ax)
+
+
+def _why_not(array: xr.DataArray | None) -> str:
+    if array is None or array.size == 0:
+        return "There is nothing to draw: this result is empty."
+    if is_text(array):
+        return f"{array.name} is text. For the lens's words, pass its whole result."
+    if is_by_example(array):
+        return (
+            f"{array.name} has values for each example. Select one example, or pass that variable alone for the mean."
+        )
+    hint = "Select a part, as with .sel(layer=3)." if array.ndim else "Print it instead."
+    return f"A plot takes one to three dimensions of numbers, and {array.name} has {array.ndim}. {hint}"
 
 
 def checked_result(result: object) -> xr.Dataset:
     if not isinstance(result, xr.DataArray | xr.Dataset):
         hint = "Pass its `scores`." if hasattr(result, "scores") else "For values over a picture, use prompt.show."
+        hint = "Open a run folder with jp.open_run." if isinstance(result, str | os.PathLike) else hint
         raise InputError(f"Expected a labelled result, such as a sweep returns, not {type(result).__name__}. {hint}")
     return as_result(result)
 
@@ -118,7 +138,8 @@ def as_lines(quantity: Quantity) -> Quantity | None:
 
 def is_listed(lines: Quantity) -> bool:
     """Whether its steps are names, which are listed down the side."""
-    return is_text(lines.values[lines.values.dims[-1]])
+    steps = lines.values[lines.values.dims[-1]]
+    return steps.dtype.kind not in "fiub" or not np.isfinite(steps.values).all()
 
 
 def is_unordered(lines: Quantity) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float, Int
 
-from jaxprobe.runs.summaries import SPLIT
+from jaxprobe.errors import InputError
+from jaxprobe.runs.summaries import SPLIT, one_split
 from jaxprobe.sweeps.effects import OF_ESTIMATES
 from jaxprobe.sweeps.sweep import as_dataset
 from jaxprobe.util.text import printable, share_in_words, visible
@@ -85,7 +86,9 @@ class Quantity:
     def place(self, cell: int) -> str:
         """As in "layer 20, head 3"."""
         indices = zip(self.values.dims, np.unravel_index(cell, self.values.shape), strict=True)
-        return ", ".join(f"{dim_name(self.values, dim)} {labels(self.values, dim)[index]}" for dim, index in indices)
+        return ", ".join(
+            f"{dim_name(self.values, dim)} {labels(self.values, dim, quoted=True)[index]}" for dim, index in indices
+        )
 
     def fields(self) -> dict[str, list[str]]:
         """What there is to say about each cell, in row-major order; empty where there is nothing."""
@@ -119,11 +122,40 @@ class Quantity:
 def as_result(result: xr.DataArray | xr.Dataset) -> xr.Dataset:
     """A sweep's result as a run stores one. That of a list of prompts is averaged, with a note."""
     dataset = as_dataset(result).drop_vars(OF_ESTIMATES, errors="ignore")
+    # A selection leaves the pooled variables as they are, and they must not pass for the selected part's.
+    if has(dataset, SPLIT) and (names := [name for name in dataset if str(name).startswith(f"{SPLIT}_")]):
+        split = dataset[SPLIT].item()
+        dataset = one_split(dataset[names].expand_dims(SPLIT), split).assign_coords({SPLIT: split})
+        return dataset.assign_attrs(result.attrs)
+    if has(dataset, "example") and count_of(dataset, "examples") is not None:
+        raise InputError("This still holds the means over all examples. Select the example from `per_example`.")
     by_example = [name for name, own in dataset.items() if "example" in own.dims and not is_text(own)]
     if not by_example or "examples" in dataset or "manifest" in dataset.attrs:
         return dataset
     means = dataset[by_example].astype(float).mean("example", keep_attrs=True)
     return dataset.drop_dims("example").merge(means, compat="no_conflicts").assign(examples=dataset.sizes["example"])
+
+
+def has(dataset: xr.Dataset, name: Hashable, *dims: Hashable) -> bool:
+    """Whether it holds values of this name along just these dimensions. A user's own may share only the name."""
+    return name in dataset.variables and set(dataset[name].dims) == set(dims) and dataset[name].size > 0
+
+
+def has_numbers(dataset: xr.Dataset, name: Hashable, *dims: Hashable) -> bool:
+    return has(dataset, name, *dims) and not is_text(dataset[name])
+
+
+def count_of(dataset: xr.Dataset, name: str) -> int | None:
+    """Of the `examples` or the `groups` behind a summary."""
+    return int(dataset[name]) if has(dataset, name) and dataset[name].dtype.kind in "iu" else None
+
+
+def selection(result: xr.DataArray | xr.Dataset) -> str:
+    """What `.sel` has chosen, as in "layer 20"."""
+    chosen = (own for own in result.coords.values() if own.ndim == 0 and own.dtype != bool)
+    return ", ".join(
+        f"{caption(own)} {visible(own.item()) if own.name == 'token' else show(own.item())}" for own in chosen
+    )
 
 
 def quantities(dataset: xr.Dataset) -> list[Quantity]:
@@ -134,16 +166,17 @@ def quantities(dataset: xr.Dataset) -> list[Quantity]:
         companions = {
             role: dataset[other].transpose(*values.dims)
             for role, other in names.items()
-            if other in dataset.data_vars and set(dataset[other].dims) == set(values.dims) and not is_text(values)
+            if (has if role == "text" else has_numbers)(dataset, other, *values.dims) and not is_text(values)
         }
         taken |= {own.name for own in companions.values()}
         prefix = str(name).removesuffix("effect")
-        if "patched" in companions and {f"{prefix}clean", f"{prefix}corrupt"} <= set(dataset):
+        if "patched" in companions:
             companions |= _patching(dataset, prefix, values)
         draws = None
-        if str(name) in ("curve", "advantage") and {"set", "control", "k"} <= set(dataset.dims):
+        if str(name) in ("curve", "advantage") and "k" in values.dims and {"set", "control"} <= set(dataset.dims):
             values = values.assign_coords(k=dataset.k.assign_attrs(long_name="heads ablated together"))
-            draws = dataset.get("controls") if name == "curve" else None
+            if name == "curve" and has_numbers(dataset, "controls", "control", "draw", "k"):
+                draws = dataset.controls
         found.append(Quantity(values, companions, draws))
         taken |= set() if draws is None else {"controls"}
     # A companion's own interval is not drawn either.
@@ -160,12 +193,19 @@ def _companion_names(dataset: xr.Dataset, name: str) -> dict[str, Hashable]:
 
 
 def _patching(dataset: xr.Dataset, prefix: str, effect: xr.DataArray) -> dict[str, xr.DataArray]:
+    """Nothing, unless each effect is the patched value less one of the two ends. A sum over layers is not."""
+    ends = [dataset.get(prefix + name) for name in _ENDS]
+    if any(own is None or is_text(own) or not set(own.dims) <= set(effect.dims) for own in ends):
+        return {}
     clean, corrupt, patched = (dataset[prefix + name].broadcast_like(effect).transpose(*effect.dims) for name in _ENDS)
-    unpatched = patched - effect
-    restores = bool(np.abs(unpatched - corrupt).sum() <= np.abs(unpatched - clean).sum())
+    to_corrupt, to_clean = (np.abs(patched.astype(float) - effect - own).max() for own in (corrupt, clean))
+    if not min(to_corrupt, to_clean) <= _LEAST_GAP * max(1, np.abs(patched).max()):
+        return {}
+    restores = bool(to_corrupt <= to_clean)
     gap = clean - corrupt if restores else corrupt - clean
     least = _LEAST_GAP
-    if {"clean_per_example", "corrupt_per_example"} <= set(dataset) and dataset.sizes["example"] > 1:
+    by_example = all(has_numbers(dataset, f"{name}_per_example", "example") for name in ("clean", "corrupt"))
+    if by_example and dataset.sizes["example"] > 1:
         gaps = (dataset.clean_per_example - dataset.corrupt_per_example).values
         least = max(least, 2 * gaps.std(ddof=1) / np.sqrt(len(gaps)))  # or the mean gap may as well be zero
     share = effect / gap.where(np.abs(gap) > least)
@@ -191,7 +231,7 @@ def dim_name(array: xr.DataArray, dim: Hashable) -> str:
     return caption(array[dim])
 
 
-def labels(array: xr.DataArray, dim: Hashable) -> list[str]:
+def labels(array: xr.DataArray, dim: Hashable, quoted: bool = False) -> list[str]:
     """The name of each step along a dimension: its coordinate, then any text coordinate such as the token."""
     names = [show(own) for own in array[dim].values]
     if dim in ("set", "control"):
@@ -199,7 +239,7 @@ def labels(array: xr.DataArray, dim: Hashable) -> list[str]:
     for name, other in array.coords.items():
         if name != dim and other.dims == (dim,) and is_text(other):
             texts = map(visible if name == "token" else show, other.values)
-            names = [f"{own} {text}" for own, text in zip(names, texts, strict=True)]
+            names = [f"{own} “{text}”" if quoted else f"{own} {text}" for own, text in zip(names, texts, strict=True)]
     return names
 
 

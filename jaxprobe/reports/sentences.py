@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 from markupsafe import Markup, escape
 
-from jaxprobe.reports.quantities import Quantity
+from jaxprobe.reports.quantities import Quantity, count_of, has, has_numbers, is_text
+from jaxprobe.runs.summaries import SPLIT
 from jaxprobe.sweeps.descriptions import describe, tokens_in_words
 from jaxprobe.util.text import counted, listed, printable, share_in_words, shorten, visible
 
@@ -19,6 +20,8 @@ _METRICS = {
     "flip": "The metric flip is 1 where the edit changes the likeliest answer, and otherwise 0.",
 }
 _NAMED_CELLS = 3
+_HEAD_SETS = {"chosen", "random", "same_layer"}
+_PREDICTORS = ["probe", "shuffled", "majority"]
 
 
 def prose(sentence: str) -> Markup:
@@ -44,19 +47,16 @@ def the_model(name: str) -> Iterator[str]:
 def what_was_done(dataset: xr.Dataset, model: str, examples: Examples) -> Iterator[str]:
     manifest = dataset.attrs.get("manifest", {})
     subject = Markup("<b>{}</b>").format(printable(model)) if model else Markup("The model")
+    scored, groups = count_of(dataset, "examples"), count_of(dataset, "groups")
     if len(examples) == 1:
         shown = " shown a picture and" if examples[0].get("image") else ""
         yield Markup("{} was{} asked {}").format(subject, shown, _quoted(examples[0]["prompt"]))
-    elif "manifest" not in dataset.attrs and "examples" in dataset and "groups" not in dataset:
-        yield Markup("{} was run on {}, whose results are averaged here.").format(
-            subject, counted(int(dataset.examples), "prompt")
-        )
+    elif "manifest" not in dataset.attrs and scored and not groups:
+        yield Markup("{} was run on {}, whose results are averaged here.").format(subject, counted(scored, "prompt"))
     elif examples:
-        groups = (
-            int(dataset.groups) if dataset.get("examples") == len(examples) and "groups" in dataset else len(examples)
-        )
-        grouped = f" in {counted(groups, 'independent group')}" * (groups < len(examples))
-        yield Markup("{} was run on {}{}.").format(subject, counted(len(examples), "example"), grouped)
+        part = f", and these figures are from {scored:,} of them" if scored and scored < len(examples) else ""
+        grouped = f" in {counted(groups, 'independent group')}" if scored and groups and groups < scored else ""
+        yield Markup("{} was run on {}{}{}.").format(subject, counted(len(examples), "example"), part, grouped)
     else:
         yield from the_model(model)
     settings = manifest.get("identity", {}).get("settings")
@@ -64,6 +64,13 @@ def what_was_done(dataset: xr.Dataset, model: str, examples: Examples) -> Iterat
     carried = dict.fromkeys(own.attrs["description"] for own in dataset.values() if "description" in own.attrs)
     yield from _of_the_command(manifest.get("command", ""), settings, bool(carried))
     yield from carried
+    if manifest.get("command", "").startswith("sweep ") and isinstance(settings.get("layers"), str):
+        yield f"The layers were limited to `{settings['layers']}`."
+    method = dataset.effect.attrs.get("method") if "effect" in dataset else None
+    if method == "screened":
+        yield "Each effect was first estimated, and the edits that seemed strongest were then run."
+    elif method in ("frozen", "gradient", "integrated"):
+        yield f"The effects of these edits were estimated, by the method `{method}`."
     if "edited_answer" in dataset and not carried:
         yield "It also ran under an edit."
     if settings.get("freeze_attention"):
@@ -85,14 +92,14 @@ def _of_the_command(command: str, settings: Mapping[str, Any], is_described: boo
         case ["eval"] if "method" in settings:
             by_likelihood = settings["method"] == "likelihood"
             yield "Its reply is the likeliest of the choices." if by_likelihood else "Its replies were generated."
-        case ["probe"] if where and "folds" in settings:
+        case ["probe"] if where and {"folds", "label"} <= settings.keys():
             yield (
                 f"For each layer, a linear classifier was fitted to predict `{settings['label']}` from {where}. It is "
                 f"scored on examples that it was not fitted to, in {settings['folds']} folds."
             )
         case ["collect"] if where:
             yield f"The activations of {where}, were saved."
-        case ["features"] if "dictionary" in settings:
+        case ["features"] if "dictionary" in settings and isinstance(settings.get("at"), str):
             yield f"A sparse dictionary encoded and rebuilt its activations at {tokens_in_words(settings['at'])}."
 
 
@@ -110,6 +117,7 @@ def what_is_measured(dataset: xr.Dataset, examples: Examples) -> Iterator[str]:
     elif any(len(set(row)) > 1 for row in rivals):
         first, second = next(iter(answers)) if len(answers) == 1 else first, "likeliest other choice"  # type: ignore[assignment]
     difference = _code(f"log p({shorten(first, 80)}) - log p({shorten(second, 80)})")
+    users_own = []
     for metric in metrics:
         if metric == "margin":
             yield Markup("The margin is {}, in nats.").format(difference)
@@ -122,7 +130,12 @@ def what_is_measured(dataset: xr.Dataset, examples: Examples) -> Iterator[str]:
             spans = " less that of those labelled ".join(f"`{own}`" for own in metric.split(" - "))
             yield f"The metric is the mean log-probability of the response's tokens labelled {spans}."
         else:
-            yield Markup("The metric is {}.").format(_code(metric))
+            users_own.append(metric)
+    if users_own == ["metric"]:  # the name of a bare function
+        yield "The metric is a function of your own."
+    elif users_own:
+        names = Markup(listed(list(map(_code, users_own))))
+        yield Markup("The metrics are {}." if len(users_own) > 1 else "The metric is {}.").format(names)
     if "top_probability" in dataset and "margin" in dataset:
         yield Markup("The margin is {}, for the first token in which they differ.").format(difference)
     on_average = ", on average" * ("examples" in dataset)
@@ -134,46 +147,57 @@ def what_is_measured(dataset: xr.Dataset, examples: Examples) -> Iterator[str]:
 
 
 def what_was_found(dataset: xr.Dataset, found: Mapping[str, Quantity]) -> Iterator[str]:
-    if "top_token" in dataset and "position" in dataset.dims and dataset.top_token.ndim == 2:
+    if has(dataset, "top_token", "layer", "position") and is_text(dataset.top_token):
         yield _of_the_lens(dataset.top_token.isel(position=-1))
-    effect = found.get("effect")
-    if effect is not None and effect.values.ndim and effect.values.attrs.get("ranked", True) and len(effect.ranked()):
+    effects = [
+        own
+        for name, own in found.items()
+        if (name == "effect" or f"{name}_baseline" in dataset) and own.values.ndim and len(own.ranked())
+        if own.values.attrs.get("ranked", True) and name != SPLIT
+    ]
+    for effect in effects:
         yield from _of_the_effect(dataset, effect)
-    if "curve" in found and found["curve"].draws is not None and dataset.curve.ndim == 2:
+    if effects:
+        yield from _of_the_evidence(dataset, effects[0])
+    is_head_set = has_numbers(dataset, "curve", "set", "k") and has_numbers(dataset, "controls", "control", "draw", "k")
+    if is_head_set and set(dataset["set"].values) >= _HEAD_SETS and dataset.sizes["control"] == 2:
         yield _of_the_head_set(dataset)
-    if "predictor" in dataset.dims and "accuracy" in found:
+    is_probe = has_numbers(dataset, "accuracy", "predictor", "layer") and "accuracy" in found
+    if is_probe and dataset.predictor.values.tolist() == _PREDICTORS:
         yield from _of_the_probe(found)
     elif "groups" in dataset:
         names = ("accuracy", "edited_accuracy", "chair_s", "edited_chair_s")
         figures = (found[name] for name in names if _is_scalar(dataset, name))
         yield from (f"The {own.caption.replace('CHAIR: ', '')} is {_with_interval(own, 0)}." for own in figures)
-    if "explained_variance" in dataset and dataset.explained_variance.dims == ("kind",):
+    if has_numbers(dataset, "explained_variance", "kind") and is_text(dataset["kind"]):
         shares = [f"{float(own):z.0%} at {own.kind.item()} tokens" for own in dataset.explained_variance.dropna("kind")]
         yield f"Of the activations' variance, the dictionary explains {listed(shares) or 'an unknown share'}."
-    if "truncated" in dataset and "answer" in dataset:
+    if "truncated" in dataset and has(dataset, "answer", "example") and is_text(dataset.answer):
         yield from _of_the_replies(dataset)
 
 
 def _of_the_effect(dataset: xr.Dataset, effect: Quantity) -> Iterator[str]:
     order = effect.ranked()
-    cell, is_direct = int(order[0]), "mlps" in dataset
-    sentence = f"The largest {'direct ' * is_direct}effect is {_with_interval(effect, cell)}, at {effect.place(cell)}"
+    cell, name = int(order[0]), "direct " * ("mlps" in dataset) + "effect" if effect.name == "effect" else effect.label
+    sentence = f"The largest {name} is {_with_interval(effect, cell)}, at {effect.place(cell)}"
     if "exact" in effect.companions and effect.flat("exact")[cell] != 1:
         sentence += ", and is an estimate"
     yield Markup("{}.").format(sentence)
     if "share" in effect.companions:
         verb = "restores" if effect.companions["share"].long_name == "share restored" else "loses"
         yield f"That {verb} {share_in_words(effect.flat('share')[cell])} of the gap between the two prompts."
-    if "p_adjusted" in effect.companions and not np.isnan(effect.flat("p_adjusted")).all():
+    if {"p_adjusted", "significant"} <= effect.companions.keys() and not np.isnan(effect.flat("p_adjusted")).all():
         significant = order[effect.flat("significant")[order] == 1]
-        start = f"After correcting for their number, {len(significant) or 'none'} of the {counted(len(order), 'cell')}"
+        start = f"After correcting for many tests, {len(significant) or 'none'} of the {counted(len(order), 'cell')}"
         named = f": {'; '.join(map(effect.place, significant))}" if 0 < len(significant) <= _NAMED_CELLS else ""
         yield Markup("{} {} significant{}.").format(start, "are" if len(significant) > 1 else "is", named)
-    elif "examples" not in dataset and effect.values.attrs.keys() & {"metric", "description"}:
+
+
+def _of_the_evidence(dataset: xr.Dataset, effect: Quantity) -> Iterator[str]:
+    if "examples" not in dataset and not effect.has_interval and effect.values.attrs.keys() & {"metric", "description"}:
         yield "One prompt gives no interval and no test, so this may not hold for others."
-    controls = dataset.get("controls")
-    if controls is not None and set(controls.dims) == {"control", "draw", *effect.values.dims}:
-        strongest, size = abs(controls).max(effect.values.dims).values.ravel(), abs(effect.values.values.flat[cell])
+    if has_numbers(dataset, "controls", "control", "draw", *effect.values.dims):
+        strongest, size = abs(dataset.controls).max(effect.values.dims).values.ravel(), float(abs(effect.values).max())
         rivals = int((strongest >= size).sum())
         directions = f"{counted(len(strongest), 'random direction')} as long"
         if rivals:
@@ -215,7 +239,7 @@ def _of_the_lens(words: xr.DataArray) -> str:
 
 
 def _of_the_probe(found: Mapping[str, Quantity]) -> Iterator[str]:
-    accuracy = found["accuracy"]
+    accuracy = found["accuracy"] if found["accuracy"].values.dims[0] == "predictor" else found["accuracy"].transposed()
     probe, *controls = (accuracy.panel(row) for row in range(len(accuracy.values)))
     best = int(probe.values.values.argmax())
     rival = max(float(own.values.max()) for own in controls)
@@ -226,10 +250,10 @@ def _of_the_probe(found: Mapping[str, Quantity]) -> Iterator[str]:
     if probe.has_interval:
         beats = probe.flat("low")[best] > rival
         yield f"Its interval {'lies' if beats else 'does not lie'} above that, so the probe {_verdict(beats)} them."
-    if "steered" in found and "advantage" in found:
+    if {"steered", "random", "advantage"} <= found.keys():
         cell = int(found["steered"].ranked()[0])
         yield (
-            f"Pushing each example away from its label changes the margin by at most "
+            f"When each example is pushed away from its label, the largest change in the margin is "
             f"{_with_interval(found['steered'], cell)}, at {found['steered'].place(cell)}, where random directions "
             f"change it by {_number(found['random'].values[cell])}. Only a clear drop shows that the model uses it."
         )
@@ -237,6 +261,8 @@ def _of_the_probe(found: Mapping[str, Quantity]) -> Iterator[str]:
 
 def _of_the_replies(dataset: xr.Dataset) -> Iterator[str]:
     count = dataset.sizes["example"]
+    if dataset.sizes.get("sample", 1) > 1:
+        yield f"Of the {dataset.sizes['sample']:,} samples of each reply, the following is about the first."
     if count == 1:
         yield Markup("It replied {}").format(_quoted(dataset.answer.item()))
         if "edited_answer" in dataset:
@@ -250,7 +276,7 @@ def _verdict(beats: object) -> str:
 
 
 def _is_scalar(dataset: xr.Dataset, name: str) -> bool:
-    return name in dataset and dataset[name].ndim == 0 and dataset[name].dtype.kind == "f"
+    return has(dataset, name) and dataset[name].dtype.kind == "f"
 
 
 def _number(value: Any) -> str:

@@ -10,7 +10,7 @@ import xarray as xr
 from jinja2.utils import htmlsafe_json_dumps
 
 from jaxprobe.reports.charts import MOST_ROWS
-from jaxprobe.reports.quantities import Quantity, caption, show
+from jaxprobe.reports.quantities import Quantity, caption, has, show
 from jaxprobe.runs.formats import long_form, variables_by_dims
 from jaxprobe.runs.outcomes import OUTCOMES, failures_first, likeliest_answers, outcomes
 from jaxprobe.runs.summaries import SPLIT
@@ -60,7 +60,11 @@ def examples_table(
         for name, values in (stored | {"edited reply": taken("edited_answer")}).items()
         if values is not None
     }
-    if effect is not None and "per_example" in dataset and len(ranked := effect.ranked()):
+    if (
+        effect is not None
+        and has(dataset, "per_example", "example", *effect.values.dims)
+        and len(ranked := effect.ranked())
+    ):
         cell = dict(zip(effect.values.dims, np.unravel_index(ranked[0], effect.values.shape), strict=True))
         columns[f"{effect.label} at {effect.place(ranked[0])}"] = dataset.per_example.isel(cell).values
     for name, values in own.items():

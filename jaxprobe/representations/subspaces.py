@@ -228,7 +228,7 @@ def learn_subspace(
     sizes = np.broadcast_to(np.abs(gaps)[:, None], effects.shape)
     restored, low, high = pooled_mean(effects * np.sign(gaps)[:, None], sizes, groups, seed)
     variables = {"restored": ("swap", restored), "restored_low": ("swap", low), "restored_high": ("swap", high)}
-    of_pairs = {"effect": (("pair", "swap"), effects), "gap": ("pair", gaps)}
+    of_pairs = {"effect": (("pair", "swap"), effects, {"ranked": 0}), "gap": ("pair", gaps)}
     notes = caveats(len(set(groups)), "The held-out pairs")
     return Subspace(basis, xr.Dataset({**variables, **of_pairs}, {"swap": list(SWAPS)}, {"notes": notes}))
 

@@ -355,7 +355,9 @@ class Study:
                 note += " No effect is larger than that, so none is shown to be more than rounding."
             result = noted(result.assign(noise_floor=self._noise_floor), note)
         if self._folder is not None:
-            if not views and strongest_heads(result) and "description" in result.effect.attrs:  # of this model's heads
+            heads, config = strongest_heads(result), self.model.config
+            fit = all(0 <= layer < config.layers and 0 <= head < config.heads for layer, head in heads)
+            if not views and heads and fit and "description" in result.effect.attrs:  # a sweep of this model's heads
                 views = self.views(result)
             self._folder.finish(result, views, thumbnails_of(self._pictures(result)))
         return result

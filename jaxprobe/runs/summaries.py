@@ -121,9 +121,14 @@ def _limits(values: xr.DataArray) -> Limits | None:
     return values.attrs.get("limits") or _LIMITS.get(values.attrs.get("metric", ""))
 
 
+def notes_of(result: xr.Dataset) -> list[str]:
+    notes = result.attrs.get("notes", [])
+    return [notes] if isinstance(notes, str) else list(notes)
+
+
 def noted(result: xr.Dataset, *notes: str) -> xr.Dataset:
     """The result with these sentences added to its notes."""
-    return result.assign_attrs(notes=list(dict.fromkeys([*result.attrs.get("notes", []), *notes])))
+    return result.assign_attrs(notes=list(dict.fromkeys([*notes_of(result), *notes])))
 
 
 def with_columns(result: xr.Dataset, examples: Sequence[Example]) -> xr.Dataset:

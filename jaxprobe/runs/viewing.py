@@ -28,12 +28,15 @@ _MOST_WEIGHTS = 900_000  # of attention in all views, which take 2.4 MB of a rep
 
 def strongest_heads(result: xr.Dataset, count: int = HEADS_SHOWN) -> list[tuple[int, int]]:
     """By the size of their effect. After the first half, significant ones come first. None of the tower's are."""
-    effect = result.get("effect")
+    effect, marks = result.get("effect"), result.get("significant")
     if effect is None or set(effect.dims) != {"layer", "head"} or "tower" in effect.attrs:
+        return []
+    if effect.dtype.kind != "f" or any(effect[dim].dtype.kind not in "iu" for dim in effect.dims):
         return []
     effect = effect.transpose("layer", "head")
     sizes = np.abs(effect.values).ravel()
-    significant = result.significant.transpose(*effect.dims).values.ravel() if "significant" in result else sizes < 0
+    is_marked = marks is not None and set(marks.dims) == set(effect.dims)
+    significant = result.significant.transpose(*effect.dims).values.ravel() == 1 if is_marked else sizes < 0
     order = [*np.argsort(-sizes, stable=True)[: count // 2], *np.lexsort((-sizes, ~significant))]
     cells = [cell for cell in dict.fromkeys(order) if np.isfinite(sizes[cell])][:count]
     places = (divmod(cell, effect.sizes["head"]) for cell in cells if effect.attrs.get("ranked", True))
