@@ -36,9 +36,8 @@ def outcomes(result: xr.Dataset) -> list[str]:
     if (leads := _leads(result)) is not None:
         return ["right" if lead > 0 else "wrong" for lead in leads]
     if _by_example(result, "answer") and _by_example(result, "truth"):
-        before, after = (
-            _matches(own, result.truth) for own in (result.answer, result.get("edited_answer", result.answer))
-        )
+        edited = result.edited_answer if _by_example(result, "edited_answer") else result.answer
+        before, after = _matches(result.answer, result.truth), _matches(edited, result.truth)
         unedited = np.select([result.truth.values == "", before > 0], ["", "right"], "not the truth's words").tolist()
         return _with_changes(unedited, after - before)
     return [""] * result.sizes.get("example", 0)

@@ -43,7 +43,7 @@ def lookalike(seed):
 
 
 def test_our_names_with_other_shapes_and_types_are_not_taken_for_ours():
-    for seed in range(150):
+    for seed in (*range(150), 366, 877, 1215):  # the last three have an `edited_answer` of another shape
         result = lookalike(seed)
         contents = Contents.of(result, StudyPage())
         found = {own.name: own for own in (*contents.key_figures, *contents.plotted)}
