@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from bs4 import BeautifulSoup
 from hypothesis import given, settings, strategies as st
 
 import jaxprobe as jp
@@ -148,9 +149,13 @@ def test_the_commands_mark_exact_cells(vlm_folder, tmp_path):
     noise_image().save(tmp_path / "a.png")
     common = {"model": vlm_folder, "max_image_tokens": 4, "method": "screened", "candidates": 4}
     one = common | {"image": tmp_path / "a.png", "prompt": QUESTION, "answer": "Left", "versus": "Right"}
-    assert np.sum(jaxprobe("sweep", "heads", **one, out=tmp_path / "one", json=True).json["exact"]) == 4
+    exact = np.array(jaxprobe("sweep", "heads", **one, out=tmp_path / "one", json=True).json["exact"])
+    assert exact.sum() == 4
     assert "exact" in jaxprobe("sweep", "heads", **one, out=tmp_path / "one").out
-    assert "<th>exact" in (tmp_path / "one" / "report.html").read_text().replace(' scope="col"', "")
+    page = BeautifulSoup((tmp_path / "one" / "report.html").read_text(encoding="utf-8"), "html.parser")
+    rows = [[cell.text for cell in own.parent("td")] for own in page.select("td[data-name=measured]")]
+    assert {words for *_, words in rows} == {"exactly", "no, estimated"}
+    assert all((words == "exactly") == exact[int(layer), int(head)] for layer, head, _, words in rows)
     data = write_data(tmp_path, 3, corrupt_image=lambda _: "b.png")
     noise_image(seed=5).save(tmp_path / "b.png")
     many = jaxprobe("sweep", "patch", **common, data=data, out=tmp_path / "many", json=True).json
