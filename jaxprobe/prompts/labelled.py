@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxprobe.errors import InputError
 from jaxprobe.prompts.geometry import Geometry
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _TOKEN_DIMS = ("position", "cell")
 _DRAWN = ("top_probability", "effect")  # of a whole dataset, the first of these that runs over tokens
@@ -46,8 +48,10 @@ class TokenValues:
         return self.geometry.in_view(self.view)
 
 
-def labelled_array(result: Any) -> xr.DataArray | None:
+def labelled_array(result: Any) -> "xr.DataArray | None":
     """The variable that runs over tokens, with any words as its coordinate `word`. None for a plain array."""
+    import xarray as xr  # here, so that making prompts goes without it
+
     if isinstance(result, xr.DataArray):
         return result if set(_TOKEN_DIMS) & set(result.dims) else None
     if not isinstance(result, xr.Dataset):
@@ -79,7 +83,7 @@ def from_plain(values: Any, tokens: Tokens, view: str) -> TokenValues:
     return TokenValues(tokens.geometry, view, own[None], [""], "value", signed)
 
 
-def from_labelled(array: xr.DataArray, tokens: Tokens, view: str) -> TokenValues:
+def from_labelled(array: "xr.DataArray", tokens: Tokens, view: str) -> TokenValues:
     """A panel for each cell of the other dimensions."""
     if array.dtype.kind not in "fiub":
         raise InputError(f"{array.name} is text. To draw the lens's words, pass its whole result to prompt.show.")
@@ -102,7 +106,7 @@ def from_labelled(array: xr.DataArray, tokens: Tokens, view: str) -> TokenValues
     steps = itertools.product(*([f"{own} {label}" for label in array[own].values] for own in array.dims[:-1]))
     fixed = [f"layer {array['layer'].item()}"] if "layer" in array.coords and array["layer"].ndim == 0 else []
 
-    def by_token(own: xr.DataArray) -> np.ndarray:
+    def by_token(own: "xr.DataArray") -> np.ndarray:
         return own.transpose(*array.dims).values.reshape(-1, array.sizes[dim])[:, columns]
 
     return TokenValues(
@@ -118,7 +122,7 @@ def from_labelled(array: xr.DataArray, tokens: Tokens, view: str) -> TokenValues
     )
 
 
-def check_is_of_prompt(array: xr.DataArray, cells: Int[np.ndarray, " position"]) -> None:
+def check_is_of_prompt(array: "xr.DataArray", cells: Int[np.ndarray, " position"]) -> None:
     """As far as the labels tell. The result's image tokens, which all read the same, must be just this prompt's."""
     fits = "cell" not in array.dims or array.cell.max() <= cells.max()
     if "position" in array.coords and "token" in array.coords and array.token.dims == ("position",):

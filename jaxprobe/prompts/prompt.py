@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
 import numpy as np
-import xarray as xr
 from jaxtyping import Bool, Float, Int
 from PIL import Image
 
@@ -27,6 +26,7 @@ from jaxprobe.util.notes import note
 from jaxprobe.util.text import brief, counted, short_repr
 
 if TYPE_CHECKING:
+    import xarray as xr
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 

@@ -60,9 +60,9 @@ def name_of(function: object) -> str:
 
 
 class _Brief(reprlib.Repr):
-    def __init__(self) -> None:
+    def __init__(self, text_length: int) -> None:
         super().__init__()
-        self.maxstring, self.maxother = 70, 120
+        self.maxstring, self.maxother = text_length, 120
         self.maxlevel = 3
 
     def repr1(self, value: Any, level: int) -> str:
@@ -71,7 +71,8 @@ class _Brief(reprlib.Repr):
         return f"{value:.4g}" if isinstance(value, float) else super().repr1(value, level)
 
 
-brief = _Brief().repr  # an array as its dtype and shape, and long texts and lists cut short
+brief = _Brief(70).repr  # an array as its dtype and shape, and long texts and lists cut short
+briefer = _Brief(44).repr  # for a line that holds several texts
 
 
 def short_repr(item: object, *parts: str, **fields: Any) -> str:

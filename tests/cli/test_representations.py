@@ -96,8 +96,8 @@ def test_features_equal_a_count_by_hand(model, vlm, tmp_path, monkeypatch, name)
 
 @pytest.mark.full
 def test_a_planted_feature_shows_its_word_and_its_patch(model, vlm, tmp_path):
-    data = write_data(tmp_path / "data", 4, prompt=lambda index: "Is <b> a dog?" if index else "Is <b> a cat here?")
-    for site, width, wanted in (("resid_pre", 36, "[ cat]"), ("vision_resid_post", 24, "row-1 at")):
+    data = write_data(tmp_path / "data", 4, prompt=lambda index: "Is a<u> dog?" if index else "Is a<u> cat here?")
+    for site, width, wanted in (("resid_pre", 36, "&lt;u&gt;[ cat]"), ("vision_resid_post", 24, "row-1 at")):
         x = jp.collect(*vlm[:2], prompts_of(vlm, data)[0], site, layers=0, per_token=True)[:, 0]
         token = x[x.piece == " cat"][0] if width == 36 else x[np.linalg.norm(x.values, axis=1).argmax()]
         unit = token.values[None] / np.linalg.norm(token.values) ** 2
@@ -110,8 +110,9 @@ def test_a_planted_feature_shows_its_word_and_its_patch(model, vlm, tmp_path):
             if width == 36
             else " " + ", ".join(f"{float(token[edge]):.0f}" for edge in ("left", "top", "right", "bottom"))
         )
-        assert wanted + place in Path(f"{site}-run/report.html").read_text() and "explains under 50%" in done.out
-        assert "<b>" not in Path(f"{site}-run/report.html").read_text().partition("<main")[2]
+        page = Path(f"{site}-run/report.html").read_text()
+        assert wanted + place in page and "explains under 50%" in done.out
+        assert "<u>" not in page
 
 
 @pytest.mark.full

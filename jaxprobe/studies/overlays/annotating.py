@@ -17,7 +17,7 @@ from jaxprobe.studies.overlays.grammar import MAX_REPLY, NO_STROKE, parse, witho
 from jaxprobe.studies.overlays.overlay import Overlay, write_own
 from jaxprobe.studies.overlays.strokes import Stroke
 from jaxprobe.util.files import File, read_text
-from jaxprobe.util.text import brief, counted
+from jaxprobe.util.text import briefer, counted
 
 if TYPE_CHECKING:  # a hosted model needs no JAX
     from jaxprobe.model.model import Model, Params
@@ -67,7 +67,7 @@ class Exchange:
 
     def __repr__(self) -> str:
         turns = counted(len(self.turns), "turn")
-        return f"Exchange(prompt={brief(self.prompt)}, reply={brief(self.reply)}, {turns})"
+        return f"Exchange(prompt={briefer(self.prompt)}, reply={briefer(self.reply)}, {turns})"
 
 
 @dataclass(frozen=True)

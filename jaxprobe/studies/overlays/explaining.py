@@ -20,7 +20,7 @@ from jaxprobe.studies.overlays import noun_phrases
 from jaxprobe.studies.overlays.overlay import Overlay
 from jaxprobe.studies.overlays.strokes import Stroke
 from jaxprobe.sweeps.artifacts import head_names
-from jaxprobe.util.text import brief, counted
+from jaxprobe.util.text import briefer, counted
 
 MAX_THINGS = 8  # more cannot be read on one picture
 _COLOURS = ("#e6194b", "#1f6fff", "#00a843", "#e06c00", "#a020f0", "#00b5c9", "#f032e6", "#9a6324")
@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
     def __repr__(self) -> str:
         box, point = (", ".join(f"{value:g}" for value in values) for values in (self.box, self.point))
-        label = brief(self.label)
+        label = briefer(self.label)
         return f"Region({self.number}, {label}, named_in={self.named_in!r}, box=({box}), point=({point}))"
 
 

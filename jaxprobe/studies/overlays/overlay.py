@@ -22,7 +22,7 @@ from jaxprobe.studies.overlays.frames import Frame, FrameName, Origin, font_file
 from jaxprobe.studies.overlays.grammar import parse
 from jaxprobe.studies.overlays.strokes import Stroke, one_line
 from jaxprobe.util.files import File, as_path, read_text, write_whole
-from jaxprobe.util.text import brief, counted
+from jaxprobe.util.text import briefer, counted
 
 SUFFIXES = (".svg", ".png", ".html")
 _MAX_SVG = 500_000_000  # bytes, nearly all of them the picture's
@@ -62,7 +62,7 @@ class Overlay:
     def __repr__(self) -> str:
         parts = [f"{self.image.width}x{self.image.height} pixels", counted(len(self.strokes), "stroke")]
         about = {"prompt": self.prompt, "answer": self.answer}
-        parts += [f"{name}={brief(text)}" for name, text in about.items() if text is not None]
+        parts += [f"{name}={briefer(text)}" for name, text in about.items() if text is not None]
         if self.warnings:
             parts.append(counted(len(self.warnings), "warning"))
         return f"Overlay({', '.join(parts)})"

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from PIL import ImageColor
 
 from jaxprobe.errors import InputError, unknown
-from jaxprobe.util.text import brief, counted
+from jaxprobe.util.text import briefer, counted
 
 Point = tuple[float, float]
 Kind = Literal["dot", "line", "curve", "arrow", "link", "box", "ellipse", "label"]
@@ -109,7 +109,7 @@ class Stroke:
     def __repr__(self) -> str:
         parts = [repr(self.kind), repr(self.points) if len(self.points) <= 2 else counted(len(self.points), "point")]
         named = {"radii": self.radii, "id": self.id, "text": self.text, "color": self.color}
-        parts += [f"{name}={brief(value)}" for name, value in named.items() if value]
+        parts += [f"{name}={briefer(value)}" for name, value in named.items() if value]
         return f"Stroke({', '.join(parts)})"
 
     def outline(self) -> Float[np.ndarray, "point 2"]:
