@@ -1,5 +1,6 @@
 """The project as users install it: outside the checkout, with no PyTorch."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -47,6 +48,14 @@ def test_the_wheel_holds_the_stubs(wheel):
 def test_mypy_knows_the_types_of_the_installed_wheel(wheel, programs, tmp_path):
     run(programs / "pip", "install", "--no-compile", wheel)
     assert_types_are_known(tmp_path, "--python-executable", programs / "python", cwd=tmp_path)
+
+
+def test_loading_does_not_say_that_models_need_pytorch(wheel, programs, vlm_folder, tmp_path):
+    run(programs / "pip", "install", "--no-compile", wheel)
+    code = "import sys, jaxprobe; print(jaxprobe.load(sys.argv[1])[0])"
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TRANSFORMERS_")}
+    done = in_a_process([programs / "python", "-c", code, vlm_folder], cwd=tmp_path, env=env)
+    assert done.out.startswith("Model(") and "PyTorch" not in done.err
 
 
 def test_a_wheel_and_a_git_url_each_run_the_main_command(wheel, programs, tmp_path):

@@ -13,3 +13,8 @@ To add a family, subclass `Family` in a new file here, add it to `registry.FAMIL
 tests/families. Nothing here imports PyTorch: if transformers' auto classes cannot run the family, its PyTorch side
 goes in `jaxprobe.parity.references`.
 """
+
+import logging
+
+# Without PyTorch, transformers announces that "models won't be available", which is untrue of ours.
+logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))

@@ -134,7 +134,9 @@ def fit_probe(
                 if len(set(targets[~held])) < 2:  # shuffling has put a rare label all in one fold
                     correct[held, place, row] = targets[held] == targets[~held][0]
                     continue
-                fitted = LogisticRegression(C=1 / penalty, max_iter=1000).fit(x[~held], targets[~held])
+                # Weights set the penalty in every version, whereas scikit-learn 1.10 replaces `C` with `alpha`.
+                weights = np.full((~held).sum(), 1 / penalty)
+                fitted = LogisticRegression(max_iter=1000).fit(x[~held], targets[~held], sample_weight=weights)
                 if held.any():
                     correct[held, place, row] = fitted.predict(x[held]) == targets[held]
                 if place == 0:
