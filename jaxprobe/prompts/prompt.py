@@ -349,7 +349,8 @@ class Prompt:
         """Draws a value for each position, such as a row of attention, as a heatmap over the picture.
 
         Where tiles and a thumbnail overlap, they add up. The coarser cells are scaled down by their area, so that
-        attention mass is kept. The lens's values do not add up, so they are taken from the tiles alone.
+        attention mass is kept. For values that do not add up, such as the lens's, choose one `view`. The lens's whole
+        dataset is taken from the tiles by default.
 
         Args:
             values: An array whose last axis runs over the prompt's positions, or a labelled result with a dimension
@@ -370,7 +371,8 @@ class Prompt:
             ```
         """
         found = self._token_values(values, image, view, tower)
-        return found.geometry.paint(found.values.mean(0), found.view, size)
+        is_dataset = hasattr(values, "data_vars")  # one variable is drawn as its plain array is, whatever its name
+        return found.geometry.paint(found.values.mean(0), found.view if is_dataset else view, size)
 
     def show(
         self,
@@ -389,6 +391,7 @@ class Prompt:
         Args:
             values: As in `to_pixels`. A plain array's leading axes are averaged. A labelled result gets a panel for
                 each layer, or for six evenly spaced ones if it has more. Choose others with `.sel(layer=...)`.
+                The lens's values are taken from the tiles, unless `view` is the thumbnail.
                 An array of the picture's height and width, such as `jp.attribution_map` returns, is drawn as it is.
             image: Which picture, counted from 0. It is needed if the prompt has several.
             view: Whether to draw all tokens, or only those of the tiles or of the thumbnail.
