@@ -1,7 +1,7 @@
 """Finding a picture's tokens in an array over positions, or in a sweep's labelled result."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,12 @@ def labelled_array(result: Any) -> "xr.DataArray | None":
     )
 
 
+def is_renumbered(array: "xr.DataArray", dim: Hashable) -> bool:
+    """Whether this is a sweep's axis of tokens that lost its labels, because they differed between the examples."""
+    is_of_sweep = "description" in array.attrs or "metric" in array.attrs
+    return is_of_sweep and dim in _TOKEN_DIMS and dim not in array.coords
+
+
 def from_plain(values: Any, tokens: Tokens, view: str) -> TokenValues:
     """Leading axes are averaged."""
     try:
@@ -89,7 +95,8 @@ def from_labelled(array: "xr.DataArray", tokens: Tokens, view: str) -> TokenValu
         raise InputError(f"{array.name} is text. To draw the lens's words, pass its whole result to prompt.show.")
     dim = next(own for own in _TOKEN_DIMS if own in array.dims)
     array = array.transpose(..., dim)
-    if dim == "position" and dim not in array.coords and array.sizes[dim] <= tokens.positions[-1]:
+    is_short = dim == "position" and dim not in array.coords and array.sizes[dim] <= tokens.positions[-1]
+    if is_short or is_renumbered(array, dim):
         raise InputError("These values do not say which positions they belong to. Sweep this prompt by itself.")
     if tokens.cells is not None:
         check_is_of_prompt(array, tokens.cells)

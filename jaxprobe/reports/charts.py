@@ -86,7 +86,9 @@ def _heatmap(quantity: Quantity, scale: Scale) -> dict[str, Any]:
         "words": None if text is None else caption(text),
         "dark": "".join("01"[own] for own in plots.is_dark(scale, values).ravel().tolist()) if has_words else None,
     }
-    if is_in_decoder and array.dims[1] in ("head", "position", "cell") and not plots.is_listed(quantity):
+    # Only their labels say where on the picture tokens lie.
+    has_panel = array.dims[1] == "head" or (array.dims[1] in ("position", "cell") and array.dims[1] in array.coords)
+    if is_in_decoder and has_panel and not plots.is_listed(quantity):
         data["by"], data["labels"] = array.dims[1], [array[dim].values.tolist() for dim in array.dims]
         data["scale"] = {
             "low": scale.low,

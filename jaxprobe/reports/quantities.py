@@ -9,6 +9,7 @@ import xarray as xr
 from jaxtyping import Float, Int
 
 from jaxprobe.errors import InputError
+from jaxprobe.prompts.labelled import is_renumbered
 from jaxprobe.runs.summaries import SPLIT, one_split
 from jaxprobe.sweeps.effects import OF_ESTIMATES
 from jaxprobe.sweeps.sweep import as_dataset
@@ -228,7 +229,7 @@ def caption(array: xr.DataArray) -> str:
 
 
 def dim_name(array: xr.DataArray, dim: Hashable) -> str:
-    return caption(array[dim])
+    return "place in the group" if is_renumbered(array, dim) else caption(array[dim])
 
 
 def labels(array: xr.DataArray, dim: Hashable, quoted: bool = False) -> list[str]:

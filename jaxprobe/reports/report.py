@@ -10,6 +10,7 @@ from jaxprobe.devices import hosts
 from jaxprobe.reports import plots
 from jaxprobe.reports.figures import Figures, StudyPage, as_png, as_svg
 from jaxprobe.reports.page import Contents, Page
+from jaxprobe.reports.quantities import CONTROLS, Quantity
 from jaxprobe.reports.scales import Scale
 from jaxprobe.reports.tables import described_examples
 from jaxprobe.runs.folder import read_run
@@ -51,7 +52,16 @@ def page_of_run(storage: Storage, figures: Figures | None) -> Page:
 
 def _figures(page: Page) -> Iterator[tuple[str, Figure]]:
     yield from ((picture.title, picture.figure) for picture in page.study.pictures)
-    for quantity in Contents.of(page.dataset, page.study).plotted:
+    plotted = Contents.of(page.dataset, page.study).plotted
+    for quantity in (*plotted, *(own for each in plotted for own in _undrawn_companions(each))):
         scale = Scale.covering(quantity.values.values, quantity.signed)
         for title, panel in plots.split_into_panels(quantity).items():
             yield f"{quantity.name}-{title}" if title else quantity.name, plots.draw({title: panel}, scale)
+
+
+def _undrawn_companions(quantity: Quantity) -> Iterator[Quantity]:
+    """The patched values and the controls, which lines show beside the effect and a heatmap cannot."""
+    arrays = [quantity.companions.get(role) for role in ("patched", *CONTROLS)] + [quantity.draws]
+    for own in (Quantity(array, {}) for array in arrays if array is not None):
+        if any(plots.as_lines(panel) is None for panel in plots.split_into_panels(own).values()):
+            yield own

@@ -18,6 +18,7 @@ from jaxprobe.util.files import digest
 from jaxprobe.util.storage import Storage
 
 MAX_ROWS = 1_000_000  # spreadsheets stop at 1,048,576
+FROM_DATA = "from_data"  # the attribute of a coordinate that repeats a column of the examples
 
 
 def encode(dataset: xr.Dataset) -> bytes:
@@ -103,10 +104,11 @@ def variables_by_dims(dataset: xr.Dataset) -> dict[tuple[Hashable, ...], list[st
 
 
 def long_form(dataset: xr.Dataset, dims: tuple[Hashable, ...]) -> dict[str, np.ndarray]:
-    """Flat columns with a row for each cell: the dimensions, their other labels, then the variables."""
+    """Flat columns with a row for each cell: the dimensions, their other labels, the variables, then the data's own."""
     sizes = {dim: dataset.sizes[dim] for dim in dims}
     names = dict.fromkeys([*dims, *dataset.coords, *dataset.data_vars])
-    return {str(name): dataset[name].variable.set_dims(sizes).values.ravel() for name in names}
+    ordered = sorted(names, key=lambda name: FROM_DATA in dataset[name].attrs)  # so that no result's column moves
+    return {str(name): dataset[name].variable.set_dims(sizes).values.ravel() for name in ordered}
 
 
 def file_name(variable: str, suffix: str, taken: Iterable[str]) -> str:

@@ -6,8 +6,10 @@ import numpy as np
 import xarray as xr
 
 from jaxprobe.errors import InputError
+from jaxprobe.prompts.labelled import is_renumbered
 from jaxprobe.runs.columns import find_column
 from jaxprobe.runs.examples import Example
+from jaxprobe.runs.formats import FROM_DATA
 from jaxprobe.runs.layouts import as_text
 from jaxprobe.runs.statistics import CHANGE_OF_RATE, MIN_GROUPS, RATE, UNBOUNDED, Limits, caveats, summarise, with_error
 from jaxprobe.sweeps.effects import OF_ESTIMATES, OF_SELF_CHECK
@@ -30,6 +32,10 @@ _RESERVED = (
 _CORRECTED = (
     "The estimates' means are corrected by cells that were measured at random, and their intervals allow for the "
     "estimates' error."
+)
+_RENUMBERED = (
+    "The tokens lie at different positions in different examples. They are lined up, and numbered from 0, by their "
+    "place in the group."
 )
 _CANCELLING = 0.25  # the most that is left of the weaker side in the pooled mean
 
@@ -84,6 +90,7 @@ def summary(per_example: xr.Dataset, groups: Sequence[int], seed: int) -> xr.Dat
     """Each variable's mean under its own name, with its interval and each example's values beside it."""
     result, count = xr.Dataset(coords=per_example.coords), len(set(groups))
     notes = caveats(count)
+    notes += [_RENUMBERED] * any(is_renumbered(own, dim) for own in per_example.values() for dim in own.dims)
     correction = error = None
     if "correction" in per_example and count >= MIN_GROUPS:  # without an interval, its noise would only mislead
         is_estimated = ~per_example.exact.values.all(0)
@@ -141,12 +148,15 @@ def with_columns(result: xr.Dataset, examples: Sequence[Example]) -> xr.Dataset:
     }
     if "prompt" in result:
         del columns["question"]
+    columns = {name: own for name, own in columns.items() if name not in {*result.variables, *result.dims}}
     for name in dict.fromkeys(name for own in chosen for name in own.extra):
         values = [as_text(own.extra.get(name)) for own in chosen]
         if values != columns.get(name):
             is_taken = name in {*columns, *result.variables, *result.dims, *_RESERVED}
             columns[f"column_{name}" if is_taken else name] = values
-    return result.assign_coords({name: ("example", _labels(own)) for name, own in columns.items() if any(own)})
+    return result.assign_coords(
+        {name: ("example", _labels(own), {FROM_DATA: 1}) for name, own in columns.items() if any(own)}
+    )
 
 
 def _labels(texts: list[str | None]) -> np.ndarray:

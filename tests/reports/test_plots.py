@@ -52,8 +52,10 @@ def test_to_pixels_takes_patching_by_cell_and_in_the_tower(vlm, prompt, corrupt)
 def test_the_lens_s_values_are_not_added_over_tiles_and_thumbnail(vlm_folder):
     prompt = jp.load(vlm_folder)[2](QUESTION, noise_image(96, 96))
     ones = xr.DataArray(np.ones(len(prompt.pieces)), {"position": range(len(prompt.pieces))})
-    assert np.all(prompt.to_pixels(ones.rename("top_probability")) == 1)
-    np.testing.assert_allclose(prompt.to_pixels(ones.rename("effect")), 1 + 1 / 9, rtol=1e-6)
+    assert np.all(prompt.to_pixels(ones.to_dataset(name="top_probability")) == 1)
+    assert prompt.show(ones.rename("top_probability")).axes[0].images[1].get_array().max() == 1
+    for name in ("effect", "top_probability", "margin"):  # one variable adds up, as in the first release
+        np.testing.assert_allclose(prompt.to_pixels(ones.rename(name)), 1 + 1 / 9, rtol=1e-6)
 
 
 def test_values_that_are_not_of_the_picture_are_refused(vlm, prompt, lens):
@@ -64,6 +66,8 @@ def test_values_that_are_not_of_the_picture_are_refused(vlm, prompt, lens):
         (prompt, lens.top_token, "is text"),
         (prompt, heads_result(), "no effect or lens by position"),
         (prompt, of_image.drop_vars("position"), "do not say which positions"),
+        (prompt, lens.drop_vars("position"), "do not say which positions"),
+        (prompt, xr.DataArray(np.ones(4), dims="cell", attrs={"metric": "margin"}), "do not say which positions"),
         (prompt, xr.DataArray(np.ones(9), {"cell": range(9)}), "another prompt"),
         (prompt, xr.concat([lens, lens], "example"), "several prompts"),
         (prompt, np.ones(2), "last axis"),

@@ -242,6 +242,45 @@ def test_examples_begin_with_the_failures_and_can_be_sorted_and_filtered(read, r
     assert ids() == ["row-12"]
 
 
+def test_numbers_that_a_data_file_gave_are_sorted_by_value(visit, tmp_path):
+    ascending = ["-inf", "-10", "-3", "-0.5", "1e-05", "0.125", "0.5", "1.75", "1.8", "10", "", "size 2", "size 10"]
+    shuffled = np.random.default_rng(0).permutation(ascending)
+    page = visit(report(tmp_path, evaluation(len(ascending)).assign_coords(weight=("example", shuffled))))
+    page.get_by_role("button", name="weight").click()
+    assert page.locator("[data-name=weight]").all_text_contents() == ascending
+
+
+def test_after_back_the_controls_agree_with_what_is_shown(visit, reports):
+    def away_and_back(page):
+        page.goto("about:blank")
+        page.go_back()
+        settle(page)
+
+    page = visit(reports["examples"])
+    page.get_by_role("searchbox").press_sequentially("cat")
+    page.get_by_role("combobox").select_option("wrong")
+    away_and_back(page)
+    state = [page.get_by_role(role).input_value() for role in ("searchbox", "combobox")]
+    assert (state, page.get_by_role("status").inner_text()) == (["", ""], "Showing 25 of 60")
+    page = visit(reports["lens"])
+    page.get_by_role("slider").press("Home")
+    away_and_back(page)
+    assert page.locator(".slider b").inner_text() == f"Layer {10 * int(page.get_by_role('slider').input_value())}"
+
+
+def test_tokens_that_were_lined_up_by_place_are_not_taken_for_positions(visit, vlm, tmp_path):
+    noise_image().save(picture := tmp_path / "picture.png")
+    questions = ["Is the cat left?", "Is the cat left or right of the dog?"]
+    examples = [jp.Example(str(row), own, picture, "Left", "Right") for row, own in enumerate(questions)]
+    with jp.Study(*vlm, examples, tmp_path / "run") as study:
+        lens = study.map("lens", lambda case: jp.logit_lens(*vlm[:2], case.prompt, at="image+last"))
+        result = study.summarise(lens[["margin"]])
+        study.finish(result, study.views(result))
+    page = visit(jp.write_report(tmp_path / "run"))
+    assert page.locator(".axis-name").inner_text() == "place in the group" and not page.locator(".panel").is_visible()
+    assert any("by their place in the group" in note for note in result.attrs["notes"])
+
+
 def test_a_view_folds_image_tokens_and_maps_attention_to_the_picture(read, reports):
     reader = read(reports["heads"])
     tokens = reader.page.locator(".tokens").first.locator("span").all_text_contents()
@@ -322,6 +361,25 @@ def test_each_panel_gets_a_png_and_an_svg_file(tmp_path):
     for name in ("effect-direction_a", "effect-direction_b"):
         assert Image.open(tmp_path / f"{name}.png").format == "PNG"
         assert "layer" in ElementTree.parse(tmp_path / f"{name}.svg").getroot().itertext()
+
+
+def test_what_a_heatmap_cannot_show_beside_the_effect_gets_files_of_its_own(tmp_path):
+    heads = heads_result()
+    report(tmp_path / "heads", heads.assign(random=heads.effect / 2, patched=heads.effect + 1))
+    report(tmp_path / "lines", patching_result())
+    controls = {"controls-control_random", "controls-control_same_layer"}
+    assert {own.stem for own in tmp_path.glob("heads/*.png")} == {"effect", "curve", "random", "patched", *controls}
+    assert [own.name for own in tmp_path.glob("lines/*.png")] == ["effect.png"]
+
+
+def test_the_data_s_columns_neither_replace_nor_move_a_result(vlm, tmp_path):
+    examples = [jp.Example(str(row), f"Is it {row}?", None, "Left", "Right") for row in range(3)]
+    with jp.Study(*vlm, examples, tmp_path) as study:
+        result = study.finish(study.summarise(study.map("own", lambda case: {"truth": 2.0 * case.index})))
+    assert result.truth.item() == 2
+    rows = (tmp_path / "truth_per_example.csv").read_text().splitlines()
+    assert rows[:2] == ["example,truth_per_example,question", "0,0.0,Is it 0?"]
+    assert jp.write_report(tmp_path).exists()
 
 
 @pytest.mark.filterwarnings("error")

@@ -5,6 +5,7 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
 // Strings among the children become text nodes, so nothing that a user or a model wrote is ever parsed.
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
+  if ("autocomplete" in made) made.autocomplete = "off"; // or Back restores a control, but not what it shows
   made.append(...children);
   return made;
 }

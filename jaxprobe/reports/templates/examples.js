@@ -9,11 +9,15 @@ function examplesTable(section) {
   const { compare } = new Intl.Collator(undefined, { numeric: true });
   let sorted = -1, sign = 1, shown = PAGE;
 
+  // A data file's columns are kept as text, also where they hold numbers.
+  const asNumber = (cell) => (String(cell).trim() ? Number(String(cell).replace(/^(-?)inf$/, "$1Infinity")) : NaN);
+
   function order(first, second) {
     const [a, b] = [columns[sorted][first], columns[sorted][second]];
     if (a === null || b === null) return (a === null) - (b === null); // missing values stay last
     if (sorted === outcomeColumn) return sign * (outcomes.indexOf(a) - outcomes.indexOf(b));
-    return sign * (typeof a === "number" && typeof b === "number" ? a - b : compare(String(a), String(b)));
+    const [x, y] = [asNumber(a), asNumber(b)];
+    return sign * (Number.isNaN(x) - Number.isNaN(y) || x - y || compare(String(a), String(b))); // numbers, then words
   }
 
   function rowOf(row) {
