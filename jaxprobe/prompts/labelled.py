@@ -14,7 +14,7 @@ from jaxprobe.prompts.geometry import Geometry
 if TYPE_CHECKING:
     import xarray as xr
 
-_TOKEN_DIMS = ("position", "cell")
+TOKEN_DIMS = ("position", "cell")
 _DRAWN = ("top_probability", "effect")  # of a whole dataset, the first of these that runs over tokens
 _OF_THE_LENS = ("top_probability", "logprob", "margin")  # levels, which do not add up over tiles and thumbnail
 _ROW_SUM_ERROR = 0.01
@@ -53,11 +53,11 @@ def labelled_array(result: Any) -> "xr.DataArray | None":
     import xarray as xr  # here, so that making prompts goes without it
 
     if isinstance(result, xr.DataArray):
-        return result if set(_TOKEN_DIMS) & set(result.dims) else None
+        return result if set(TOKEN_DIMS) & set(result.dims) else None
     if not isinstance(result, xr.Dataset):
         return None
     for name in _DRAWN:
-        if name in result and set(_TOKEN_DIMS) & set(result[name].dims):
+        if name in result and set(TOKEN_DIMS) & set(result[name].dims):
             words = {"word": result.top_token} if name == "top_probability" and "top_token" in result else {}
             return result[name].assign_coords(words)
     raise InputError(
@@ -69,7 +69,7 @@ def labelled_array(result: Any) -> "xr.DataArray | None":
 def is_renumbered(array: "xr.DataArray", dim: Hashable) -> bool:
     """Whether this is a sweep's axis of tokens that lost its labels, because they differed between the examples."""
     is_of_sweep = "description" in array.attrs or "metric" in array.attrs
-    return is_of_sweep and dim in _TOKEN_DIMS and dim not in array.coords
+    return is_of_sweep and dim in TOKEN_DIMS and dim not in array.coords
 
 
 def from_plain(values: Any, tokens: Tokens, view: str) -> TokenValues:
@@ -93,7 +93,7 @@ def from_labelled(array: "xr.DataArray", tokens: Tokens, view: str) -> TokenValu
     """A panel for each cell of the other dimensions."""
     if array.dtype.kind not in "fiub":
         raise InputError(f"{array.name} is text. To draw the lens's words, pass its whole result to prompt.show.")
-    dim = next(own for own in _TOKEN_DIMS if own in array.dims)
+    dim = next(own for own in TOKEN_DIMS if own in array.dims)
     array = array.transpose(..., dim)
     is_short = dim == "position" and dim not in array.coords and array.sizes[dim] <= tokens.positions[-1]
     if is_short or is_renumbered(array, dim):

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from PIL import Image
 
+from jaxprobe.prompts.labelled import TOKEN_DIMS
 from jaxprobe.reports import plots
 from jaxprobe.reports.figures import as_svg, make_narrow
 from jaxprobe.reports.quantities import Quantity, caption, dim_name, labels, pooled
@@ -87,7 +88,7 @@ def _heatmap(quantity: Quantity, scale: Scale) -> dict[str, Any]:
         "dark": "".join("01"[own] for own in plots.is_dark(scale, values).ravel().tolist()) if has_words else None,
     }
     # Only their labels say where on the picture tokens lie.
-    has_panel = array.dims[1] == "head" or (array.dims[1] in ("position", "cell") and array.dims[1] in array.coords)
+    has_panel = array.dims[1] == "head" or (array.dims[1] in TOKEN_DIMS and array.dims[1] in array.coords)
     if is_in_decoder and has_panel and not plots.is_listed(quantity):
         data["by"], data["labels"] = array.dims[1], [array[dim].values.tolist() for dim in array.dims]
         data["scale"] = {

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from jaxprobe.engine.prefix import PrefixCache
 from jaxprobe.errors import InputError
 from jaxprobe.model.model import Model, Params
-from jaxprobe.prompts.labelled import check_is_of_prompt
+from jaxprobe.prompts.labelled import TOKEN_DIMS, check_is_of_prompt
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.reports.page import Page
 from jaxprobe.reports.plots import checked_result
@@ -71,7 +71,7 @@ def explore_result(
     )
     shown = {f"Prompt {index}": own for index, own in enumerate(prompts[:EXAMPLES_SHOWN])}
     for values in dataset.values() if prompts else ():
-        if {"position", "cell"} & set(values.dims) and "tower" not in values.attrs:
+        if set(TOKEN_DIMS) & set(values.dims) and "tower" not in values.attrs:
             check_is_of_prompt(values, np.asarray(prompts[0].tokens.image_slot))
     views = [view_of(label, own) for label, own in shown.items()]
     if model is not None and params is not None and (cells := strongest_heads(dataset, heads)):

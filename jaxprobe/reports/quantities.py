@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxprobe.errors import InputError
 from jaxprobe.prompts.labelled import is_renumbered
-from jaxprobe.runs.summaries import SPLIT, one_split
+from jaxprobe.runs.summaries import SPLIT, has, one_split
 from jaxprobe.sweeps.effects import OF_ESTIMATES
 from jaxprobe.sweeps.sweep import as_dataset
 from jaxprobe.util.text import printable, share_in_words, visible
@@ -137,11 +137,6 @@ def as_result(result: xr.DataArray | xr.Dataset) -> xr.Dataset:
     return dataset.drop_dims("example").merge(means, compat="no_conflicts").assign(examples=dataset.sizes["example"])
 
 
-def has(dataset: xr.Dataset, name: Hashable, *dims: Hashable) -> bool:
-    """Whether it holds values of this name along just these dimensions. A user's own may share only the name."""
-    return name in dataset.variables and set(dataset[name].dims) == set(dims) and dataset[name].size > 0
-
-
 def has_numbers(dataset: xr.Dataset, name: Hashable, *dims: Hashable) -> bool:
     return has(dataset, name, *dims) and not is_text(dataset[name])
 
@@ -195,10 +190,10 @@ def _companion_names(dataset: xr.Dataset, name: str) -> dict[str, Hashable]:
 
 def _patching(dataset: xr.Dataset, prefix: str, effect: xr.DataArray) -> dict[str, xr.DataArray]:
     """Nothing, unless each effect is the patched value less one of the two ends. A sum over layers is not."""
-    ends = [dataset.get(prefix + name) for name in _ENDS]
-    if any(own is None or is_text(own) or not set(own.dims) <= set(effect.dims) for own in ends):
+    ends = [dataset[prefix + name] for name in _ENDS if prefix + name in dataset]
+    if len(ends) < len(_ENDS) or any(is_text(own) or not set(own.dims) <= set(effect.dims) for own in ends):
         return {}
-    clean, corrupt, patched = (dataset[prefix + name].broadcast_like(effect).transpose(*effect.dims) for name in _ENDS)
+    clean, corrupt, patched = (own.broadcast_like(effect).transpose(*effect.dims) for own in ends)
     to_corrupt, to_clean = (np.abs(patched.astype(float) - effect - own).max() for own in (corrupt, clean))
     if not min(to_corrupt, to_clean) <= _LEAST_GAP * max(1, np.abs(patched).max()):
         return {}

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 from markupsafe import Markup, escape
 
-from jaxprobe.reports.quantities import Quantity, count_of, has, has_numbers, is_text
-from jaxprobe.runs.summaries import SPLIT
+from jaxprobe.reports.quantities import Quantity, count_of, has_numbers, is_text
+from jaxprobe.runs.summaries import SPLIT, has
 from jaxprobe.sweeps.descriptions import describe, tokens_in_words
 from jaxprobe.util.text import counted, listed, printable, share_in_words, shorten, visible
 

@@ -10,10 +10,10 @@ import xarray as xr
 from jinja2.utils import htmlsafe_json_dumps
 
 from jaxprobe.reports.charts import MOST_ROWS
-from jaxprobe.reports.quantities import Quantity, caption, has, show
+from jaxprobe.reports.quantities import Quantity, caption, show
 from jaxprobe.runs.formats import long_form, variables_by_dims
 from jaxprobe.runs.outcomes import OUTCOMES, failures_first, likeliest_answers, outcomes
-from jaxprobe.runs.summaries import SPLIT
+from jaxprobe.runs.summaries import SPLIT, has
 from jaxprobe.runs.views import Thumbnails
 from jaxprobe.util.text import listed, printable, printable_lines, shorten
 

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from jaxprobe.runs.grading import normalised
+from jaxprobe.runs.summaries import has
 
 # From the worst to the best.
 OUTCOMES = (
@@ -29,14 +30,14 @@ _LEADS = {
 
 def outcomes(result: xr.Dataset) -> list[str]:
     """One of `OUTCOMES` for each example. It is empty where the result does not tell."""
-    if result.attrs.get("method") in ("likelihood", "generation") and _by_example(result, "score"):  # an evaluation
+    if result.attrs.get("method") in ("likelihood", "generation") and has(result, "score", "example"):  # an evaluation
         sign = -1 if "invented" in result else 1  # a caption scores 1 if it invents something
         unedited = [_graded(score, "invented" in result) for score in result.score.values]
         return _with_changes(unedited, sign * (result.get("edited_score", result.score) - result.score).values)
     if (leads := _leads(result)) is not None:
         return ["right" if lead > 0 else "wrong" for lead in leads]
-    if _by_example(result, "answer") and _by_example(result, "truth"):
-        edited = result.edited_answer if _by_example(result, "edited_answer") else result.answer
+    if has(result, "answer", "example") and has(result, "truth", "example"):
+        edited = result.edited_answer if has(result, "edited_answer", "example") else result.answer
         before, after = _matches(result.answer, result.truth), _matches(edited, result.truth)
         unedited = np.select([result.truth.values == "", before > 0], ["", "right"], "not the truth's words").tolist()
         return _with_changes(unedited, after - before)
@@ -70,13 +71,9 @@ def _with_changes(unedited: list[str], gains: np.ndarray) -> list[str]:
     return np.select([gains < 0, gains > 0], ["broken by the edit", "mended by the edit"], unedited).tolist()
 
 
-def _by_example(result: xr.Dataset, name: str) -> bool:
-    return name in result.variables and result[name].dims == ("example",)
-
-
 def _leads(result: xr.Dataset) -> np.ndarray | None:
     for name, captions in _LEADS.items():
-        if _by_example(result, name) and result[name].attrs.get("long_name") in captions:
+        if has(result, name, "example") and result[name].attrs.get("long_name") in captions:
             return result[name].values
     return None
 

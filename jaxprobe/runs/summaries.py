@@ -1,6 +1,6 @@
 """From each example's labelled result to means with intervals, for a whole dataset and for its splits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
@@ -128,6 +128,11 @@ def _limits(values: xr.DataArray) -> Limits | None:
     return values.attrs.get("limits") or _LIMITS.get(values.attrs.get("metric", ""))
 
 
+def has(dataset: xr.Dataset, name: Hashable, *dims: Hashable) -> bool:
+    """Whether it holds values of this name along just these dimensions. A user's own may share only the name."""
+    return name in dataset.variables and set(dataset[name].dims) == set(dims) and dataset[name].size > 0
+
+
 def notes_of(result: xr.Dataset) -> list[str]:
     notes = result.attrs.get("notes", [])
     return [notes] if isinstance(notes, str) else list(notes)
@@ -148,11 +153,12 @@ def with_columns(result: xr.Dataset, examples: Sequence[Example]) -> xr.Dataset:
     }
     if "prompt" in result:
         del columns["question"]
-    columns = {name: own for name, own in columns.items() if name not in {*result.variables, *result.dims}}
+    taken = {*result.variables, *result.dims}
+    columns = {name: own for name, own in columns.items() if name not in taken}
     for name in dict.fromkeys(name for own in chosen for name in own.extra):
         values = [as_text(own.extra.get(name)) for own in chosen]
         if values != columns.get(name):
-            is_taken = name in {*columns, *result.variables, *result.dims, *_RESERVED}
+            is_taken = name in {*columns, *taken, *_RESERVED}
             columns[f"column_{name}" if is_taken else name] = values
     return result.assign_coords(
         {name: ("example", _labels(own), {FROM_DATA: 1}) for name, own in columns.items() if any(own)}

@@ -16,6 +16,7 @@ from jaxprobe.prompts.geometry import THUMBNAIL
 from jaxprobe.prompts.images import load_image
 from jaxprobe.prompts.prompt import Prompt
 from jaxprobe.runs.examples import Pictured, picture_of
+from jaxprobe.runs.summaries import has
 from jaxprobe.runs.views import MAX_OVERLAY_SIDE, MEAN_ATTENTION, Thumbnails, View
 from jaxprobe.sweeps.inspection import inspect_heads
 from jaxprobe.util.display import image_bytes, shrunk
@@ -28,14 +29,14 @@ _MOST_WEIGHTS = 900_000  # of attention in all views, which take 2.4 MB of a rep
 
 def strongest_heads(result: xr.Dataset, count: int = HEADS_SHOWN) -> list[tuple[int, int]]:
     """By the size of their effect. After the first half, significant ones come first. None of the tower's are."""
-    effect, marks = result.get("effect"), result.get("significant")
+    effect = result.get("effect")
     if effect is None or set(effect.dims) != {"layer", "head"} or "tower" in effect.attrs:
         return []
     if effect.dtype.kind != "f" or any(effect[dim].dtype.kind not in "iu" for dim in effect.dims):
         return []
     effect = effect.transpose("layer", "head")
     sizes = np.abs(effect.values).ravel()
-    is_marked = marks is not None and set(marks.dims) == set(effect.dims)
+    is_marked = has(result, "significant", *effect.dims)
     significant = result.significant.transpose(*effect.dims).values.ravel() == 1 if is_marked else sizes < 0
     order = [*np.argsort(-sizes, stable=True)[: count // 2], *np.lexsort((-sizes, ~significant))]
     cells = [cell for cell in dict.fromkeys(order) if np.isfinite(sizes[cell])][:count]
